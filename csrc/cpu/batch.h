@@ -1,0 +1,108 @@
+// The per-position work around a sweep, with one position in each lane.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/math.h"
+#include "position.h"
+
+namespace fused_ce::cpu {
+namespace {
+
+constexpr int kMaxGroups = kMaxBatch / kLanes;
+
+FCE_INLINE int at_most(int a, int b) { return a < b ? a : b; }
+
+// Calls f(group, offset, count) for each vector of `total` items. Only the last has a variable
+// count.
+template <class F>
+FCE_INLINE void for_each_vector(int total, F f) {
+  int group = 0;
+  for (; (group + 1) * kLanes <= total; ++group) f(group, group * kLanes, kLanes);
+  if (group * kLanes < total) f(group, group * kLanes, total % kLanes);
+}
+
+// Reads lane `i % kLanes` of a field, or sets it, without a trip through a register.
+template <class S, class V>
+FCE_INLINE S& lane(V& vector, int i) {
+  return reinterpret_cast<S*>(&vector)[unsigned(i) % kLanes];
+}
+
+FCE_INLINE Vec load_other(const Problem& p, int64_t offset, int count) {
+  return with_dtype(p.other.dtype, [&]<class T>(T) FCE_LAMBDA {
+    return load(static_cast<const T*>(p.other.data) + offset, count);
+  });
+}
+
+template <Kind K, class T>
+struct Positions {
+  const Problem& p;
+  const Batch batch;
+  const Place place;
+  Label<Vec> labels[kMaxGroups];
+
+  FCE_INLINE Positions(const Problem& p, Batch batch) : p(p), batch(batch), place(p, batch.first) {
+    labels[(batch.count - 1) / kLanes] = {IntVec{}, IntVec{} - 1, Vec{}, Vec{}};
+    for (int i = 0; i < batch.count; ++i) {
+      const Label<float> label = read_label(p, batch.first + i);
+      Label<Vec>& group = labels[unsigned(i) / kLanes];
+      lane<int>(group.kept, i) = label.kept;
+      lane<int>(group.column, i) = label.column;
+      lane<float>(group.weight, i) = label.weight;
+      lane<float>(group.hit, i) = label.hit;
+    }
+  }
+
+  FCE_INLINE bool is_read(int i) {
+    return kReadsIgnored<K> || lane<int>(labels[unsigned(i) / kLanes].kept, i);
+  }
+
+  // Writes the saved statistics and the values.
+  Totals<double> conclude_all(const Running<K, Vec>* running) {
+    const int groups = (batch.count + kLanes - 1) / kLanes;
+    Vec picked[kMaxGroups];
+    picked[groups - 1] = Vec{};
+    const T* logits = place.in<T>(p.logits);
+    for (int i = 0; i < batch.count; ++i, logits += p.logits.inner_stride) {
+      const int column = lane<int>(labels[unsigned(i) / kLanes].column, i);
+      lane<float>(picked[unsigned(i) / kLanes], i) =
+          column >= 0 ? load_one(logits + column * p.logits.class_stride) : 0.f;
+    }
+    Totals<Vec> totals = {};
+    for (int g = 0; g < groups; ++g) {
+      const int count = at_most(kLanes, batch.count - g * kLanes);
+      const int64_t first = batch.first + g * kLanes;
+      const Outcome<Vec> outcome = conclude<K>(p, running[g].stats, labels[g], picked[g]);
+      for (int row = 0; row < kSavedRows; ++row) {
+        store(p.stats + row * p.positions + first, outcome.saved[row], count);
+      }
+      for (int row = 0; p.values && row < kValues<K>; ++row) {
+        store(p.values + row * p.positions + first, outcome.values[row], count);
+      }
+      for (int i = 0; K == Kind::kToken && i < count; ++i) {
+        p.prediction[first + i] = running[g].stats.index[i];
+      }
+      totals.loss += labels[g].kept != 0 ? outcome.values[0] : Vec{};
+      totals.weight += labels[g].weight;
+    }
+    return {sum_of_lanes(totals.loss), sum_of_lanes(totals.weight)};
+  }
+
+  void make_slopes(Slope<Vec>* slopes) {
+    for (int g = 0; g * kLanes < batch.count; ++g) {
+      const int count = at_most(kLanes, batch.count - g * kLanes);
+      const int64_t first = batch.first + g * kLanes;
+      Vec saved[kSavedRows], upstream[3] = {};
+      for (int row = 0; row < kSavedRows; ++row) {
+        saved[row] = load(p.stats + row * p.positions + first, count);
+      }
+      for (int row = 0; row < kValues<K>; ++row) {
+        upstream[row] = p.upstream_stride ? load(p.upstream + row * p.positions + first, count)
+                                          : splat<Vec>(*p.upstream);
+      }
+      slopes[g] = make_slope<K>(p, saved, labels[g], upstream);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace fused_ce::cpu

@@ -1,0 +1,77 @@
+// Registers the CPU kernels with the dispatcher, and picks the instruction set.
+#include "binding.h"
+
+#include <cmath>
+#include <stdexcept>
+#include <string>
+
+#include "cpu/math.h"
+#include "cpu/schedule.h"
+#include "position.h"
+
+namespace fused_ce::cpu {
+namespace {
+
+// In the order of INSTRUCTION_SETS in fused_ce/_backends/native.py.
+enum Level : int64_t { kBaseline, kAvx2, kAvx512 };
+
+Level best_level() {
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return kBaseline;
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+  return avx512 ? kAvx512 : kAvx2;
+#else
+  return kBaseline;
+#endif
+}
+
+std::atomic<int64_t> level = best_level();
+
+// Returns the level now in use. A negative limit changes nothing.
+int64_t limit_level(int64_t limit) {
+  if (limit >= 0) level = std::min<int64_t>(limit, best_level());
+  return level;
+}
+
+Kernels kernels_for(const Problem& p) {
+#ifdef __x86_64__
+  if (level == kAvx512) return avx512_kernels(p.kind, p.logits.dtype);
+  if (level == kAvx2) return avx2_kernels(p.kind, p.logits.dtype);
+#endif
+  return baseline_kernels(p.kind, p.logits.dtype);
+}
+
+void run_forward(const Problem& p, const Tensor&) {
+  ask_for_huge_pages(p);
+  const Totals<double> totals = Schedule(p, kernels_for(p)).forward();
+  // A bad target has a NaN weight, so good calls never pay for this search.
+  for (int64_t i = 0; std::isnan(totals.weight) && i < p.positions; ++i) {
+    if (is_bad_target(p, p.target[i])) {
+      // Python sees an IndexError, with torch's words.
+      throw std::out_of_range("Target " + std::to_string(p.target[i]) + " is out of bounds.");
+    }
+  }
+  if (p.total) write_total(p, totals);
+}
+
+void run_backward(const Problem& p, const Tensor&) {
+  if (guessed_right(p)) return;
+  ask_for_huge_pages(p);
+  Schedule(p, kernels_for(p)).backward();
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(fused_ce, CPU, m) {
+  m.impl("cpu_forward", TORCH_BOX(&forward_operator<run_forward>));
+  m.impl("cpu_backward", TORCH_BOX(&backward_operator<run_backward>));
+}
+
+STABLE_TORCH_LIBRARY_FRAGMENT(fused_ce, m) {
+  m.def("cpu_limit_level(int limit) -> int");
+  m.impl("cpu_limit_level", TORCH_BOX(&limit_level));
+}
+
+}  // namespace fused_ce::cpu

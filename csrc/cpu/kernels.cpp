@@ -1,0 +1,113 @@
+// The CPU kernels for one batch of positions. Built once per instruction set, with
+// FUSED_CE_ENTRY naming the entry point.
+#include <new>
+
+#include "cpu/planes.h"
+#include "cpu/rows.h"
+
+namespace fused_ce::cpu {
+namespace {
+
+static_assert(sizeof(Stats<float>) == sizeof(Partial));
+
+// Each kernel copies the problem: otherwise every store might change it, and forces a reload.
+
+template <Kind K, class T>
+void measure(const Problem& shared, int64_t position, int segment, Partial* out) {
+  const Problem p = shared;
+  if (!kReadsIgnored<K> && !read_label(p, position).kept) return;
+  const int begin = segment * kSegment, end = at_most(begin + kSegment, p.classes);
+  const Stats<float> stats = Row<K, T>(p, Place(p, position)).template measure<false>(begin, end);
+  std::memcpy(out, &stats, sizeof stats);
+}
+
+template <Kind K>
+Stats<float> merge_partials(const Problem& p, const Partial* partials, int row) {
+  const int segments = (p.classes + kSegment - 1) / kSegment;
+  Running<K, float> running;
+  for (int segment = 0; segment < segments; ++segment) {
+    Stats<float> part;
+    std::memcpy(&part, partials + int64_t{row} * segments + segment, sizeof part);
+    running.merge(p, part);
+  }
+  return running.stats;
+}
+
+Exponentials exponentials_in(float* scratch, int classes) {
+  return {scratch, scratch + classes + kLanes};
+}
+
+template <Kind K, class T>
+void write_gradient(Positions<K, T>& positions, int begin, int end, float* scratch) {
+  const Problem p = positions.p;
+  Slope<Vec> slopes[kMaxGroups];
+  positions.make_slopes(slopes);
+  Place place = positions.place;
+  const int count = positions.batch.count;
+  if (p.logits.class_stride != 1) {
+    Planes<K, T>(p, place).write_gradient(slopes, count, place.in<T>(p.gradient), begin, end);
+    return;
+  }
+  for (int i = 0; i < count; ++i, ++place.inner) {
+    Slope<Vec>& group = slopes[unsigned(i) / kLanes];
+    T* out = place.in<T>(p.gradient);
+    const Row<K, T> row(p, place);
+    if (!lane<int>(group.active, i)) {
+      std::memset(out + begin, 0, (end - begin) * sizeof(T));
+    } else if (K == Kind::kPlain && scratch) {
+      row.write_gradient(spread_lane(group, i), out, exponentials_in(scratch, p.classes),
+                         row.logits + p.logits.inner_stride);
+    } else {
+      row.write_gradient(spread_lane(group, i), out, begin, end);
+    }
+  }
+}
+
+template <Kind K, class T>
+Totals<double> forward(const Problem& shared, Batch batch, const Partial* partials,
+                       float* scratch) {
+  const Problem p = shared;
+  Positions<K, T> positions(shared, batch);
+  // A batch is often one row, so only the groups in use are initialised.
+  alignas(Running<K, Vec>) char storage[kMaxGroups * sizeof(Running<K, Vec>)];
+  auto* running = reinterpret_cast<Running<K, Vec>*>(storage);
+  for (int g = 0; g * kLanes < batch.count; ++g) new (running + g) Running<K, Vec>;
+
+  Place place = positions.place;
+  if (p.logits.class_stride != 1) {
+    Planes<K, T>(p, place).measure(batch.count, running);
+  } else {
+    for (int i = 0; i < batch.count; ++i, ++place.inner) {
+      if (!positions.is_read(i)) continue;
+      const Row<K, T> row(p, place);
+      Stats<Vec>& group = running[unsigned(i) / kLanes].stats;
+      if (partials) {
+        set_lane<K>(group, i, merge_partials<K>(shared, partials, i));
+      } else if (K == Kind::kPlain && scratch) {
+        set_lane<K>(group, i, row.template measure_all<true>(exponentials_in(scratch, p.classes)));
+      } else {
+        set_lane<K>(group, i, row.template measure_all<false>());
+      }
+    }
+  }
+  const Totals<double> totals = positions.conclude_all(running);
+  if (p.gradient.data) write_gradient(positions, 0, p.classes, scratch);
+  return totals;
+}
+
+template <Kind K, class T>
+void backward(const Problem& p, Batch batch, int begin, int end) {
+  Positions<K, T> positions(p, batch);
+  write_gradient(positions, begin, end, nullptr);
+}
+
+}  // namespace
+
+Kernels FUSED_CE_ENTRY(Kind kind, DType dtype) {
+  return with_kind(kind, [&]<Kind K>(std::integral_constant<Kind, K>) {
+    return with_dtype(
+        dtype, []<class T>(T) { return Kernels{measure<K, T>, forward<K, T>, backward<K, T>}; });
+  });
+}
+
+}  // namespace fused_ce::cpu

@@ -1,0 +1,88 @@
+// Vector exp2, tanh and log, only as general as the kernels need.
+#pragma once
+
+#include "cpu/simd.h"
+#include "statistics.h"
+
+namespace fused_ce {
+namespace {
+
+template <>
+struct Math<Vec> {
+  using Int = IntVec;
+
+  // May drop a NaN. The sum of exponentials still carries it.
+  static FCE_INLINE Vec max(Vec a, Vec b) {
+#if defined(__AVX512F__)
+    return _mm512_max_ps(b, a);
+#elif defined(__AVX2__)
+    return _mm256_max_ps(b, a);
+#else
+    return b > a ? b : a;
+#endif
+  }
+
+  // For t <= 0. Exactly 1 at 0, exactly 0 below -125 (so never subnormal), and NaN for NaN.
+  static FCE_INLINE Vec exp2(Vec t) {
+#ifdef __AVX512F__
+    const Vec f = _mm512_reduce_ps(t, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    const __mmask16 live = _mm512_cmp_ps_mask(t, splat<Vec>(-125.f), _CMP_NLT_UQ);
+    return _mm512_maskz_scalef_ps(live, 1.f + f * slope_of_exp2(f), t - f);
+#else
+    const Vec shifted = t + kRounder, f = t - (shifted - kRounder);
+    return t < -125.f ? Vec{} : (1.f + f * slope_of_exp2(f)) * power_of_two(shifted);
+#endif
+  }
+
+  // As m / (m + 2) with m = exp(2x) - 1, which keeps its relative accuracy near 0.
+  static FCE_INLINE Vec tanh(Vec x) {
+    const Bits sign = Bits(x) & 0x80000000u;
+    Vec t = Vec(Bits(x) ^ sign) * 2.885390082f;
+    t = t > 30.f ? splat<Vec>(30.f) : t;
+    const Vec shifted = t + kRounder, f = t - (shifted - kRounder), power = power_of_two(shifted);
+    // A minimax fit of (2^f - 1) / f on [-1/2, 1/2], to 1e-8.
+    const Vec high = 0.0096182376f + f * (0.0013390735f + f * 0.00015403512f);
+    const Vec fraction = f * (0.69314718f + f * (0.24022649f + f * (0.055503573f + f * high)));
+    const Vec m = power * fraction + (power - 1.f);
+    return Vec(Bits(m / (m + 2.f)) | sign);
+  }
+
+  // For positive normal numbers.
+  static FCE_INLINE Vec log(Vec x) {
+    constexpr int32_t kSqrtHalf = 0x3f3504f3;
+    const IntVec exponent = (IntVec(x) - kSqrtHalf) >> 23;
+    const Vec mantissa = Vec(Bits(x) - (Bits(exponent) << 23));
+    return __builtin_convertvector(exponent, Vec) * 0.69314718f + log1p_small(mantissa - 1.f);
+  }
+
+ private:
+  // Adding this rounds to an integer, and leaves that plus the exponent's bias in the low bits.
+  static constexpr float kRounder = 12582912.f + 127.f;
+
+  static FCE_INLINE Vec power_of_two(Vec shifted) { return Vec(Bits(shifted) << 23); }
+
+  // 1 + f * this is a minimax fit of 2^f on [-1/2, 1/2], to 1e-7.
+  static FCE_INLINE Vec slope_of_exp2(Vec f) {
+    const Vec high = 0.055507336f + f * (0.009671513f + f * 0.0013264728f);
+    return 0.693147f + f * (0.24022242f + f * high);
+  }
+};
+
+// For merging the segments of a row.
+template <>
+struct Math<float> {
+  using Int = int32_t;
+  static FCE_INLINE float max(float a, float b) { return b > a ? b : a; }
+  static FCE_INLINE float exp2(float t) { return Math<Vec>::exp2(splat<Vec>(t))[0]; }
+};
+
+FCE_INLINE Vec max_of_lanes(Vec v) {
+  return across_lanes(v, [](Vec a, Vec b) { return Math<Vec>::max(a, b); });
+}
+
+FCE_INLINE float sum_of_lanes(Vec v) {
+  return across_lanes(v, [](Vec a, Vec b) { return a + b; })[0];
+}
+
+}  // namespace
+}  // namespace fused_ce

@@ -1,0 +1,190 @@
+// Sweeps for classes that are adjacent in memory: lanes run along one row.
+#pragma once
+
+#include "cpu/batch.h"
+
+namespace fused_ce::cpu {
+namespace {
+
+// Where forward leaves a row's exponentials, so that its gradient needs no new ones.
+struct Exponentials {
+  float* values;
+  float* maxima;  // the running maximum that each tile's values are relative to
+};
+
+template <Kind K, class T>
+struct Row {
+  // Vectors between checks of the maximum: as many as stay in registers.
+  static constexpr int kVectors = (K == Kind::kPlain ? 8 : 4) / (kLanes == 16 ? 1 : 2);
+  static constexpr int kTile = kVectors * kLanes;
+  // Hardware prefetch stops at page ends, and falls behind a loop that also computes.
+  static constexpr int kPrefetchBytes = 4096;
+
+  const Problem& p;
+  const T* logits;
+  int64_t other_offset;
+
+  FCE_INLINE Row(const Problem& p, const Place& place)
+      : p(p), logits(place.in<T>(p.logits)), other_offset(place.offset(p.other)) {}
+
+  FCE_INLINE Element<Vec> element(int column, int count) const {
+    Element<Vec> out[1];
+    make_elements<K>(
+        p, {load(logits + column, count)},
+        [&](Vec* to) FCE_LAMBDA { *to = load_other(p, other_offset + column, count); },
+        [&](Vec* to) FCE_LAMBDA { *to = load(p.weight + p.class_offset + column, count); }, out);
+    return out[0];
+  }
+
+  template <int Count>
+  FCE_INLINE void prefetch(int column) const {
+    FCE_UNROLL
+    for (size_t byte = 0; byte < Count * sizeof(T); byte += 64) {
+      __builtin_prefetch(reinterpret_cast<const char*>(logits + column) + kPrefetchBytes + byte);
+    }
+  }
+
+  // Segments start with their partial tile, so that a short row never rescales its sums.
+  static FCE_INLINE int lead_of(int length) { return unsigned(length - 1) % kTile + 1; }
+
+  template <bool Keep>
+  FCE_INLINE Stats<float> measure(int begin, int end, Exponentials* kept = nullptr) const {
+    Running<K, Vec> running;
+    Stats<Vec>& s = running.stats;
+    const auto keep = [&](int column, const Sums<Vec>& sums) FCE_LAMBDA {
+      if constexpr (Keep) store(kept->values + column, sums.at[kSum]);
+    };
+
+    const int lead = lead_of(end - begin);
+    Element<Vec> first[kVectors];
+    prefetch<kLanes>(begin);
+    for_each_vector(lead, [&](int i, int offset, int count) FCE_LAMBDA {
+      const Element<Vec> e = first[i] = element(begin + offset, count);
+      const auto or_else = [&](Vec v, float fill) FCE_LAMBDA {
+        return count == kLanes ? v : lane_numbers() < count ? v : splat<Vec>(fill);
+      };
+      s.max = Math<Vec>::max(s.max, or_else(e.u, kLowest));
+      if constexpr (K == Kind::kDivergence) {
+        s.other_max = Math<Vec>::max(s.other_max, or_else(e.other, kLowest));
+      }
+      if constexpr (K == Kind::kToken) {
+        track_peak(s, or_else(e.x, -kInfinity), lane_numbers() + (begin + offset));
+      }
+    });
+    s.max = max_of_lanes(s.max);
+    if constexpr (K == Kind::kDivergence) s.other_max = max_of_lanes(s.other_max);
+    for_each_vector(lead, [&](int i, int offset, int count) FCE_LAMBDA {
+      Sums<Vec> sums = terms<K>(p, s, first[i]);
+      keep(begin + offset, sums);
+      FCE_UNROLL
+      for (int slot = 0; slot < kSlots<K>; ++slot) {
+        if (count < kLanes) sums.at[slot] = lane_numbers() < count ? sums.at[slot] : Vec{};
+      }
+      add<K>(s.sums, sums);
+    });
+    if constexpr (Keep) *kept->maxima++ = s.max[0];
+
+    for (int column = begin + lead; column < end; column += kTile) {
+      prefetch<kTile>(column);
+      Element<Vec> tile[kVectors];
+      Vec max = s.max, other_max = s.other_max;
+      FCE_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        tile[i] = element(column + i * kLanes, kLanes);
+        max = Math<Vec>::max(max, tile[i].u);
+        if constexpr (K == Kind::kDivergence) other_max = Math<Vec>::max(other_max, tile[i].other);
+        if constexpr (K == Kind::kToken) {
+          track_peak(s, tile[i].x, lane_numbers() + (column + i * kLanes));
+        }
+      }
+      const bool risen = any_greater(max, s.max) ||
+                         (K == Kind::kDivergence && any_greater(other_max, s.other_max));
+      if (__builtin_expect(risen, 0)) running.raise(p, max_of_lanes(max), max_of_lanes(other_max));
+      Sums<Vec> total;
+      FCE_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        const Sums<Vec> sums = terms<K>(p, s, tile[i]);
+        keep(column + i * kLanes, sums);
+        if (i == 0) total = sums;
+        else add<K>(total, sums);
+      }
+      running.accumulate(total);
+      if constexpr (Keep) *kept->maxima++ = s.max[0];
+    }
+
+    Stats<float> out = {s.max[0], s.other_max[0], {}, -kInfinity, 0};
+    FCE_UNROLL
+    for (int slot = 0; slot < kSlots<K>; ++slot) out.sums.at[slot] = sum_of_lanes(s.sums.at[slot]);
+    if constexpr (K == Kind::kToken) {
+      for (int i = 0; i < kLanes; ++i) merge_peak(out, s.peak[i], s.index[i]);
+    }
+    return out;
+  }
+
+  template <bool Keep>
+  FCE_INLINE Stats<float> measure_all(Exponentials kept = {}) const {
+    Running<K, float> running;
+    for (int begin = 0;; begin += kSegment) {
+      const Stats<float> part = measure<Keep>(begin, at_most(begin + kSegment, p.classes), &kept);
+      if (p.classes <= kSegment) return part;
+      running.merge(p, part);
+      if (begin + kSegment >= p.classes) return running.stats;
+    }
+  }
+
+  FCE_INLINE void write_gradient(const Slope<Vec>& slope, T* out, int begin, int end) const {
+    for_each_vector(end - begin, [&](int, int offset, int count) FCE_LAMBDA {
+      const int column = begin + offset;
+      prefetch<1>(column);
+      const Vec g = gradient_of<K>(p, slope, element(column, count), lane_numbers() + column);
+      store(out + column, g, count);
+    });
+  }
+
+  // Walks the tiles as measure_all did. Memory is idle meanwhile, so it fetches the `next` row.
+  FCE_INLINE void write_gradient(const Slope<Vec>& slope, T* out, Exponentials kept,
+                                 const T* next) const {
+    float max = kNaN;
+    Vec factor = {};
+    const auto write_tile = [&](int start, int length) FCE_LAMBDA {
+      if (!(*kept.maxima++ == max)) {
+        max = kept.maxima[-1];
+        factor = slope.soft * decay(p, max - slope.max);
+      }
+      for_each_vector(length, [&](int, int offset, int count) FCE_LAMBDA {
+        const int column = start + offset;
+        __builtin_prefetch(next + column, 0, 2);
+        const Vec g = with_hit(slope, load(kept.values + column) * factor, lane_numbers() + column);
+        store(out + column, g, count);
+      });
+    };
+    for (int begin = 0; begin < p.classes; begin += kSegment) {
+      const int end = at_most(begin + kSegment, p.classes), lead = lead_of(end - begin);
+      write_tile(begin, lead);
+      for (int column = begin + lead; column < end; column += kTile) write_tile(column, kTile);
+    }
+  }
+};
+
+// Puts one row's statistics in its lane.
+template <Kind K>
+FCE_INLINE void set_lane(Stats<Vec>& group, int i, const Stats<float>& s) {
+  lane<float>(group.max, i) = s.max;
+  if constexpr (K == Kind::kDivergence) lane<float>(group.other_max, i) = s.other_max;
+  FCE_UNROLL
+  for (int slot = 0; slot < kSlots<K>; ++slot)
+    lane<float>(group.sums.at[slot], i) = s.sums.at[slot];
+  if constexpr (K == Kind::kToken) lane<int>(group.index, i) = s.index;
+}
+
+// One row's slope, in every lane.
+FCE_INLINE Slope<Vec> spread_lane(Slope<Vec>& group, int i) {
+  const auto all = [&](Vec& field) FCE_LAMBDA { return splat<Vec>(lane<float>(field, i)); };
+  return {IntVec{},        IntVec{} + lane<int>(group.column, i),
+          all(group.max),  all(group.other_max),
+          all(group.soft), all(group.hit),
+          all(group.other)};
+}
+
+}  // namespace
+}  // namespace fused_ce::cpu

@@ -1,0 +1,186 @@
+// The vector type of this build, and its loads and stores. The only file that names instructions
+// besides math.h.
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#include "problem.h"
+
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+#ifndef __F16C__
+#include <torch/headeronly/util/Half.h>
+#endif
+
+namespace fused_ce {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using IntVec = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using ShortVec = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+FCE_INLINE IntVec lane_numbers() {
+  constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  IntVec out;
+  std::memcpy(&out, numbers, sizeof out);
+  return out;
+}
+
+// Reads `count` lanes and touches no memory past them. The other lanes are 0.
+template <class V>
+FCE_INLINE V read(const void* from, int count) {
+  constexpr size_t kWidth = sizeof(V) / kLanes;
+  V out = {};
+  if (count == kLanes) {
+    std::memcpy(&out, from, sizeof out);
+    return out;
+  }
+#if defined(__AVX512F__)
+  if constexpr (kWidth == 4) return V(_mm512_maskz_loadu_epi32((1u << count) - 1, from));
+  else return V(_mm256_maskz_loadu_epi16((1u << count) - 1, from));
+#elif defined(__AVX2__)
+  const int* words = static_cast<const int*>(from);
+  if constexpr (kWidth == 4) {
+    return V(_mm256_maskload_epi32(words, __m256i(lane_numbers() < count)));
+  } else {
+    // Masks cover pairs, so the last element comes on its own.
+    const __m128i pairs = _mm_cmpgt_epi32(_mm_set1_epi32(count / 2), _mm_setr_epi32(0, 1, 2, 3));
+    const V last = V{} + static_cast<const uint16_t*>(from)[count - 1];
+    return V{0, 1, 2, 3, 4, 5, 6, 7} == uint16_t(count - 1) ? last
+                                                            : V(_mm_maskload_epi32(words, pairs));
+  }
+#else
+  std::memcpy(&out, from, count * kWidth);
+  return out;
+#endif
+}
+
+template <class V>
+FCE_INLINE void write(void* to, V value, int count) {
+  constexpr size_t kWidth = sizeof(V) / kLanes;
+  if (count == kLanes) {
+    std::memcpy(to, &value, sizeof value);
+    return;
+  }
+#if defined(__AVX512F__)
+  if constexpr (kWidth == 4) _mm512_mask_storeu_epi32(to, (1u << count) - 1, __m512i(value));
+  else _mm256_mask_storeu_epi16(to, (1u << count) - 1, __m256i(value));
+#else
+  // Fixed-size pieces compile to plain stores. AVX2's masked store is microcoded on AMD.
+  int done = 0;
+  FCE_UNROLL
+  for (int piece = kLanes / 2; piece > 0; piece /= 2) {
+    if (!(count & piece)) continue;
+    std::memcpy(static_cast<char*>(to) + done * kWidth,
+                reinterpret_cast<const char*>(&value) + done * kWidth, piece * kWidth);
+    done += piece;
+  }
+#endif
+}
+
+FCE_INLINE Vec widen(BFloat16, ShortVec bits) {
+#if defined(__AVX512F__)
+  return Vec(Bits(_mm512_cvtepu16_epi32(__m256i(bits))) << 16);
+#elif defined(__AVX2__)
+  return Vec(Bits(_mm256_cvtepu16_epi32(__m128i(bits))) << 16);
+#else
+  return Vec(__builtin_convertvector(bits, Bits) << 16);
+#endif
+}
+
+// Rounds to nearest, ties to even. The carry could turn a NaN into a number, so NaN skips it.
+FCE_INLINE ShortVec narrow(BFloat16, Vec value) {
+  const Bits bits = Bits(value);
+  const Bits rounded = (value == value ? bits + 0x7fff + ((bits >> 16) & 1) : bits) >> 16;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i words = __m256i(rounded);
+  return ShortVec(
+      _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+#else
+  return __builtin_convertvector(rounded, ShortVec);
+#endif
+}
+
+FCE_INLINE Vec widen(Half, ShortVec bits) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(__m256i(bits));
+#elif defined(__F16C__)
+  return _mm256_cvtph_ps(__m128i(bits));
+#else
+  Vec out;
+  for (int i = 0; i < kLanes; ++i) out[i] = c10::Half(bits[i], c10::Half::from_bits());
+  return out;
+#endif
+}
+
+FCE_INLINE ShortVec narrow(Half, Vec value) {
+#if defined(__AVX512F__)
+  return ShortVec(_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__F16C__)
+  return ShortVec(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#else
+  ShortVec out;
+  for (int i = 0; i < kLanes; ++i) out[i] = c10::Half(value[i]).x;
+  return out;
+#endif
+}
+
+template <class T>
+FCE_INLINE Vec load(const T* from, int count = kLanes) {
+  if constexpr (sizeof(T) == 4) return read<Vec>(from, count);
+  else return widen(T{}, read<ShortVec>(from, count));
+}
+
+template <class T>
+FCE_INLINE void store(T* to, Vec value, int count = kLanes) {
+  if constexpr (sizeof(T) == 4) write(to, value, count);
+  else write(to, narrow(T{}, value), count);
+}
+
+template <class T>
+FCE_INLINE float load_one(const T* from) {
+  if constexpr (sizeof(T) == 4) return *from;
+  else return widen(T{}, ShortVec{from->bits})[0];
+}
+
+FCE_INLINE bool any_greater(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(Vec(a > b));
+#else
+  const IntVec greater = a > b;
+  return greater[0] | greater[1] | greater[2] | greater[3];
+#endif
+}
+
+template <int Distance, size_t... Lane>
+FCE_INLINE Vec swap_lanes(Vec v, std::index_sequence<Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(v, v, (Lane ^ Distance)...);
+#else
+  return __builtin_shuffle(v, IntVec{(Lane ^ Distance)...});
+#endif
+}
+
+// Combines all lanes, and leaves the result in each.
+template <int Distance = kLanes / 2, class Combine>
+FCE_INLINE Vec across_lanes(Vec v, Combine combine) {
+  v = combine(v, swap_lanes<Distance>(v, std::make_index_sequence<kLanes>{}));
+  if constexpr (Distance > 1) return across_lanes<Distance / 2>(v, combine);
+  return v;
+}
+
+}  // namespace
+}  // namespace fused_ce

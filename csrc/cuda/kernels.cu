@@ -1,0 +1,80 @@
+// Launches the kernels. Built once per dtype, named by FUSED_CE_ELEMENT, so that builds overlap.
+#include "cuda/rows.cuh"
+#include "cuda/walks.cuh"
+
+namespace fused_ce::cuda {
+namespace {
+
+template <class T>
+Shape shape_for(const Problem& p, Pass pass, const Context& context) {
+  return choose_shape(p, sizeof(T), pass, {multiprocessors(), shared_bytes_limit()},
+                      context.tuning);
+}
+
+template <Kind K, class T, Pass P>
+void sweep(const Problem& p, const Shape& shape, Workspace workspace, void* stream) {
+  const auto kernel = shape.rows ? rows_kernel<K, T, P> : walks_kernel<K, T, P>;
+  // Always the device's limit, so that calls from two threads cannot lower it for each other.
+  if (shape.shared_bytes > 48 * 1024 - kStaticShared) {
+    allow_shared_bytes(kernel, shared_bytes_limit() - kStaticShared);
+  }
+  launch(kernel, shape.blocks, shape.slices, shape.threads, shape.shared_bytes, stream, p, shape,
+         workspace);
+}
+
+template <Kind K, class T>
+void forward_as(const Problem& p, const Context& context) {
+  Shape shape = shape_for<T>(p, p.gradient.data ? Pass::kTwoPass : Pass::kForward, context);
+  // A sliced row has no block that knows its statistics. There are few, so they stay in cache.
+  const bool one_sweep = p.gradient.data && shape.slices == 1;
+  if (p.gradient.data && !one_sweep) shape = shape_for<T>(p, Pass::kForward, context);
+
+  const bool sliced = shape.slices > 1;
+  const auto blocks = sliced ? unsigned(divide_up(p.positions, kSmallBlock / kWarp)) : shape.blocks;
+  const size_t slice_bytes = sliced ? p.positions * shape.slices * sizeof(Stats<float>) : 0;
+  const size_t bytes = slice_bytes + (p.total ? blocks * sizeof(Totals<float>) : 0);
+  char* memory = bytes ? static_cast<char*>(context.workspace(bytes)) : nullptr;
+  const Workspace workspace = {reinterpret_cast<Stats<float>*>(memory),
+                               reinterpret_cast<Totals<float>*>(memory + slice_bytes)};
+
+  if (!one_sweep) {
+    sweep<K, T, Pass::kForward>(p, shape, workspace, context.stream);
+  } else if constexpr (kIsCrossEntropy<K>) {
+    sweep<K, T, Pass::kTwoPass>(p, shape, workspace, context.stream);
+  }
+  if (sliced) {
+    launch(merge_slices<K, T>, blocks, 1, kSmallBlock, 0, context.stream, p, shape.slices,
+           workspace);
+  }
+  if (p.total) {
+    const int threads = blocks > 4 * kSmallBlock ? kMaxThreads : kSmallBlock;
+    launch(sum_totals, 1, 1, threads, 0, context.stream, p, blocks, workspace);
+  }
+  if (p.gradient.data && !one_sweep) backward<T>(p, context);
+}
+
+}  // namespace
+
+template <class T>
+void forward(const Problem& p, const Context& context) {
+  with_kind(p.kind, [&](auto kind) { forward_as<decltype(kind)::value, T>(p, context); });
+}
+
+template <class T>
+void backward(const Problem& p, const Context& context) {
+  const Shape shape = shape_for<T>(p, Pass::kBackward, context);
+  with_kind(p.kind, [&](auto kind) {
+    sweep<decltype(kind)::value, T, Pass::kBackward>(p, shape, {}, context.stream);
+  });
+}
+
+template <class T>
+void require_device_code() {
+  require_code(sum_totals);
+}
+
+template void forward<FUSED_CE_ELEMENT>(const Problem&, const Context&);
+template void backward<FUSED_CE_ELEMENT>(const Problem&, const Context&);
+template void require_device_code<FUSED_CE_ELEMENT>();
+
+}  // namespace fused_ce::cuda

@@ -1,0 +1,204 @@
+// Kernels for classes that are adjacent in memory: a group of threads shares each row.
+#pragma once
+
+#include "cuda/reduce.cuh"
+
+namespace fused_ce::cuda {
+namespace {
+
+// Vectors that a thread loads before it uses the first.
+constexpr int kInFlight = 4;
+
+// One slice of one row: single elements up to a 16-byte boundary, vectors, then single elements.
+// The boundaries are the gradient's if it is written, since only loads can be realigned.
+template <Kind K, class T, Pass P>
+class Row {
+  static constexpr int V = kWidth<T>;
+
+ public:
+  FCE_INLINE Row(const Position<K, T>& position, const Shape& shape)
+      : p_(position.p),
+        logits_(position.place.template in<T>(p_.logits)),
+        gradient_(P == Pass::kForward ? nullptr : position.place.template in<T>(p_.gradient)),
+        other_offset_(position.place.offset(p_.other)),
+        slice_(p_, shape),
+        lane_(position.lane),
+        group_(shape.group),
+        stashed_(P == Pass::kTwoPass ? shape.stash_vectors : 0),
+        stash_(dynamic_shared() + (threadIdx.x >> shape.group_shift) * stashed_) {
+    body_ = slice_.begin + head_of((P == Pass::kForward ? logits_ : gradient_) + slice_.begin);
+    skew_ = P == Pass::kForward ? 0 : skew_of(logits_ + body_);
+    // A skewed load reaches up to one vector to either side, which must stay inside the row.
+    const bool skewed = skew_ || (has_other() && skew_of(other_at(body_))) ||
+                        (is_dense<K>(p_) && p_.weight && skew_of(weight_at(body_)));
+    if (skewed) body_ += V;
+    if (body_ > slice_.end) body_ = slice_.end;
+    vectors_ = (slice_.end - body_) / V;
+    if (skewed && vectors_ > 0) --vectors_;
+  }
+
+  FCE_INLINE const T* logits() const { return logits_; }
+
+  FCE_INLINE Stats<float> measure() const {
+    Running<K, float> running;
+    const auto absorb_singles = [&](int begin, int end) {
+      FCE_NO_UNROLL
+      for (int column = begin + lane_; column < end; column += group_) {
+        Element<float> single[1];
+        read_single(column, single);
+        running.absorb(p_, single, column);
+      }
+    };
+    absorb_singles(slice_.begin, body_);
+    for (int first = lane_; first < vectors_; first += kInFlight * group_) {
+      for_each_vector<false>(first, [&](int vector, uint4 raw) {
+        if (vector < stashed_) stash_[vector] = raw;
+        Element<float> elements[V];
+        read_vector(raw, column_of(vector), elements);
+        running.absorb(p_, elements, column_of(vector));
+      });
+    }
+    absorb_singles(column_of(vectors_), slice_.end);
+    return running.stats;
+  }
+
+  // Each thread writes just the elements that it reads, so this works in place, and the stash
+  // needs no barrier.
+  FCE_INLINE void write_gradient(const Slope<float>& slope) const {
+    const auto write_singles = [&](int begin, int end) {
+      FCE_NO_UNROLL
+      for (int column = begin + lane_; column < end; column += group_) {
+        Element<float> single[1];
+        if (slope.active) read_single(column, single);
+        gradient_[column] =
+            narrow<T>(slope.active ? gradient_of<K>(p_, slope, single[0], column) : 0.f);
+      }
+    };
+    write_singles(slice_.begin, body_);
+    write_singles(column_of(vectors_), slice_.end);
+    if (!slope.active) {
+      for (int vector = lane_; vector < vectors_; vector += group_) {
+        stream16(gradient_ + column_of(vector), uint4{});
+      }
+      return;
+    }
+    const auto write_vector = [&](int vector, uint4 raw) {
+      const int column = column_of(vector);
+      Element<float> elements[V];
+      read_vector(raw, column, elements);
+      float out[V];
+      if (unsigned(slope.column - column) < V) {
+        FCE_UNROLL
+        for (int i = 0; i < V; ++i) out[i] = gradient_of<K>(p_, slope, elements[i], column + i);
+      } else {
+        FCE_UNROLL
+        for (int i = 0; i < V; ++i) out[i] = gradient_of<K, false>(p_, slope, elements[i], 0);
+      }
+      stream16(gradient_ + column, pack<T>(out));
+    };
+    const int step = kInFlight * group_;
+    if constexpr (P == Pass::kTwoPass) {
+      // Backwards, because the end of the row is the likeliest to be still in the L2 cache.
+      for (int first = (vectors_ & -step) + lane_; first >= 0; first -= step) {
+        for_each_vector<true>(first, write_vector);
+      }
+    } else {
+      for (int first = lane_; first < vectors_; first += step) {
+        for_each_vector<false>(first, write_vector);
+      }
+    }
+  }
+
+ private:
+  const Problem& p_;
+  const T* logits_;
+  T* gradient_;
+  int64_t other_offset_;
+  Slice slice_;
+  int lane_, group_;
+  int stashed_;
+  uint4* stash_;
+  int body_, vectors_;  // the first vector's column, and how many there are
+  int skew_;            // of the logits' vectors
+
+  FCE_INLINE int column_of(int vector) const { return body_ + vector * V; }
+
+  FCE_INLINE bool has_other() const {
+    return K == Kind::kDivergence || (K == Kind::kGeneral && p_.other.data);
+  }
+
+  FCE_INLINE const void* other_at(int column) const {
+    const int bytes = p_.other.dtype == DType::kFloat32 ? 4 : 2;
+    return static_cast<const char*>(p_.other.data) + (other_offset_ + column) * bytes;
+  }
+
+  FCE_INLINE const float* weight_at(int column) const {
+    return p_.weight + p_.class_offset + column;
+  }
+
+  template <int N>
+  FCE_INLINE void complete(const float (&x)[N], int column, Element<float> (&out)[N]) const {
+    const auto read_other = [&](float* to) {
+      with_dtype(p_.other.dtype, [&](auto element) {
+        load_floats<N>(static_cast<const decltype(element)*>(other_at(column)), to);
+      });
+    };
+    make_elements<K>(
+        p_, x, read_other, [&](float* to) { load_floats<N>(weight_at(column), to); }, out);
+  }
+
+  FCE_INLINE void read_single(int column, Element<float> (&out)[1]) const {
+    const float x[] = {widen(logits_[column])};
+    complete(x, column, out);
+  }
+
+  FCE_INLINE void read_vector(uint4 raw, int column, Element<float> (&out)[V]) const {
+    float x[V];
+    unpack<T>(raw, x);
+    complete(x, column, out);
+  }
+
+  // Loads this thread's next few vectors, and only then calls use(vector, raw) on each.
+  template <bool FromStash, class Use>
+  FCE_INLINE void for_each_vector(int first, Use use) const {
+    uint4 raw[kInFlight];
+    const auto load_all = [&](auto load) {
+      FCE_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        const int vector = first + i * group_;
+        if (vector >= vectors_) continue;
+        if (FromStash && vector < stashed_) raw[i] = stash_[vector];
+        else raw[i] = load(logits_ + column_of(vector));
+        if (has_other()) prefetch(other_at(column_of(vector)));
+      }
+    };
+    if (skew_) load_all([&](const T* from) { return load16_skewed(from, skew_); });
+    else load_all([](const T* from) { return load16(from); });
+    FCE_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * group_ < vectors_) use(first + i * group_, raw[i]);
+    }
+  }
+};
+
+template <Kind K, class T, Pass P>
+FCE_KERNEL(kMaxRowThreads<K>, 1)
+rows_kernel(const Problem p, const Shape shape, Workspace workspace) {
+  if (P == Pass::kBackward && guessed_right(p)) return;
+  const Position<K, T> position(p, shape.group_shift);
+  const Row<K, T, P> row(position, shape);
+  if constexpr (P == Pass::kBackward) {
+    if (position.exists) row.write_gradient(position.saved_slope());
+  } else {
+    const float picked = position.pick(row.logits());
+    const Stats<float> stats =
+        merge_group<K>(p, position.is_read() ? row.measure() : no_stats<float>(), shape.group);
+    if (P == Pass::kForward && shape.slices > 1) return position.write_slice(stats, workspace);
+    const Outcome<float> outcome = conclude<K>(p, stats, position.label, picked);
+    position.write(outcome, stats.index, shape.group, workspace);
+    if (P == Pass::kTwoPass && position.exists) row.write_gradient(position.slope(outcome.saved));
+  }
+}
+
+}  // namespace
+}  // namespace fused_ce::cuda

@@ -1,0 +1,92 @@
+// Fits threads to a problem's shape.
+#pragma once
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "cuda/launch_table.h"
+
+namespace fused_ce::cuda {
+
+enum class Pass { kForward, kBackward, kTwoPass };
+
+constexpr int kWarp = 32;
+constexpr int kMaxThreads = 1024;
+constexpr int kSmallBlock = 128;     // the block, unless one row has a block to itself
+constexpr int kMaxSlices = kWarp;    // one warp merges a position's slices
+constexpr int kStaticShared = 2048;  // an upper bound for any kernel's own arrays
+constexpr int kMaxStagedClasses = 32;
+
+// The kinds that read a second operand need more than the 64 registers that 1024 threads leave.
+template <Kind K>
+constexpr int kMaxRowThreads = K == Kind::kGeneral || K == Kind::kDivergence ? 512 : kMaxThreads;
+
+struct Shape {
+  bool rows;        // threads share a row; otherwise each walks one position alone
+  bool staged;      // short rows pass through shared memory, so that accesses coalesce
+  int group;        // threads per position
+  int group_shift;  // its logarithm
+  int threads;      // per block
+  unsigned blocks;  // along the positions
+  int slices;       // blocks along the classes, when positions alone cannot fill the GPU
+  int slice_classes;
+  int stash_vectors;  // of each row, kept in shared memory between the two passes
+  int shared_bytes;
+};
+
+struct Device {
+  int multiprocessors;
+  int shared_bytes;  // the most that one block can have
+};
+
+inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+inline Shape choose_shape(const Problem& p, int element_bytes, Pass pass, const Device& device,
+                          const Tuning* tuning) {
+  const int64_t row_bytes = int64_t{p.classes} * element_bytes;
+  if (!tuning) {
+    for (tuning = kLaunchTable; row_bytes > tuning->max_row_bytes;) ++tuning;
+  }
+  const auto is_packed = [&](const Operand& o) { return !o.data || o.inner_stride == p.classes; };
+  const bool adjacent = p.logits.class_stride == 1;
+
+  Shape s = {};
+  // Short rows that are no whole number of vectors would be all head and tail.
+  s.staged = adjacent && p.classes <= kMaxStagedClasses && row_bytes % 16 != 0 && p.outer == 1 &&
+             is_packed(p.logits) && is_packed(p.gradient);
+  s.rows = adjacent && !s.staged;
+  s.group = !s.rows                   ? 1
+            : pass == Pass::kForward  ? tuning->forward_threads
+            : pass == Pass::kBackward ? tuning->backward_threads
+                                      : tuning->two_pass_threads;
+  s.group = std::min(s.group,
+                     with_kind(p.kind, [](auto k) { return kMaxRowThreads<decltype(k)::value>; }));
+  while ((1 << s.group_shift) < s.group) ++s.group_shift;
+  s.threads = s.group > kWarp ? s.group : kSmallBlock;
+  const int per_block = s.threads / s.group;
+  const int64_t blocks = divide_up(p.positions, per_block);
+  if (blocks > INT32_MAX) throw std::runtime_error("fused_ce: too many positions for one launch");
+  s.blocks = unsigned(blocks);
+
+  // Slices are added until each multiprocessor has 512 threads, while each thread keeps 64 bytes
+  // of a row, or 64 planes.
+  const int64_t wanted = int64_t{device.multiprocessors} * 512 / (blocks * s.threads);
+  const int64_t worthwhile = s.rows ? row_bytes / (64 * s.group) : p.classes / 64;
+  const int64_t slices = std::clamp<int64_t>(std::min(wanted, worthwhile), 1, kMaxSlices);
+  s.slice_classes = int(divide_up(divide_up(p.classes, slices), 8) * 8);
+  s.slices = int(divide_up(p.classes, s.slice_classes));
+
+  if (s.staged) {
+    // One buffer for the logits and one for the gradient, each with room to match its alignment.
+    s.stash_vectors = int(divide_up(per_block * row_bytes, 16)) + 1;
+    s.shared_bytes = (pass == Pass::kForward ? 1 : 2) * s.stash_vectors * 16;
+  } else if (s.rows && pass == Pass::kTwoPass) {
+    const int room =
+        std::min(tuning->two_pass_shared_kib * 1024, device.shared_bytes - kStaticShared);
+    s.stash_vectors = int(std::min<int64_t>(row_bytes, room / per_block) / 16);
+    s.shared_bytes = per_block * s.stash_vectors * 16;
+  }
+  return s;
+}
+
+}  // namespace fused_ce::cuda

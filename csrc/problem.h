@@ -1,0 +1,105 @@
+// One kernel call, as plain pointers and strides. Shared by the CPU and CUDA kernels.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define FCE_INLINE __device__ __forceinline__
+#define FCE_UNROLL _Pragma("unroll")
+#define FCE_NO_UNROLL _Pragma("unroll 1")
+#define FCE_LAMBDA
+#else
+#define FCE_INLINE inline __attribute__((always_inline))
+#define FCE_UNROLL _Pragma("GCC unroll 16")
+#define FCE_NO_UNROLL
+#define FCE_LAMBDA __attribute__((always_inline))
+#endif
+
+namespace fused_ce {
+
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Half {
+  uint16_t bits;
+};
+enum class DType { kFloat32, kBFloat16, kHalf };
+
+// What the inner loop sums. This is the only compile-time option.
+enum class Kind {
+  kPlain,       // cross-entropy with index targets
+  kGeneral,     // the same plus any of smoothing, probability targets and a soft cap
+  kToken,       // log-likelihood, entropy, logsumexp and prediction
+  kDivergence,  // KL against a second set of logits
+};
+
+// An (outer, inner, classes) tensor. Position i is (i / inner, i % inner). Strides count elements.
+struct Operand {
+  void* data;
+  DType dtype;
+  int64_t outer_stride, inner_stride, class_stride;
+};
+
+struct Problem {
+  Kind kind;
+  int64_t outer, inner, positions;
+  int classes;
+
+  Operand logits;
+  Operand other;     // probability targets or teacher logits; may be null
+  Operand gradient;  // may be null in forward, and may be the logits themselves
+
+  const int64_t* target;  // null when there are no index targets
+  const float* weight;    // indexed by the class in the whole vocabulary; may be null
+  int64_t ignore_index;
+  int64_t class_offset, total_classes;  // where these columns lie in the whole vocabulary
+
+  // Kernels work on u = x, or u = tanh(squeeze * x) under a soft cap. The logit is z = gain * u.
+  float scale, gain, squeeze;
+  float rate;          // gain * log2(e)
+  float keep, spread;  // 1 - smoothing, and smoothing / total_classes
+  float z_loss;
+
+  float* stats;         // (4, positions): all that backward needs besides the inputs
+  float* values;        // (positions), or (3, positions) for kToken; null when reducing
+  int64_t* prediction;  // kToken only
+  float* total;         // the reduced loss; null when not reducing
+  float* kept_weight;   // if set, receives the mean's own denominator, which then divides `total`
+  const float* denominator;  // if set, divides `total` and the gradient
+
+  const float* upstream;    // shaped like `values`, or one number
+  int64_t upstream_stride;  // 0 for one number
+  const float* guess;       // if equal to the upstream number, `gradient` is already right
+};
+
+// The sums behind a reduced loss.
+template <class F>
+struct Totals {
+  F loss, weight;
+};
+
+// Calls f with the run-time kind as a compile-time constant.
+template <class F>
+inline auto with_kind(Kind kind, F f) {
+  switch (kind) {
+    case Kind::kPlain:
+      return f(std::integral_constant<Kind, Kind::kPlain>{});
+    case Kind::kGeneral:
+      return f(std::integral_constant<Kind, Kind::kGeneral>{});
+    case Kind::kToken:
+      return f(std::integral_constant<Kind, Kind::kToken>{});
+    default:
+      return f(std::integral_constant<Kind, Kind::kDivergence>{});
+  }
+}
+
+// Calls f(T{}) for the run-time dtype.
+template <class F>
+FCE_INLINE auto with_dtype(DType dtype, F f) {
+  if (dtype == DType::kFloat32) return f(float{});
+  if (dtype == DType::kBFloat16) return f(BFloat16{});
+  return f(Half{});
+}
+
+}  // namespace fused_ce

@@ -1,0 +1,256 @@
+"""The drop-in loss: sends each call to a kernel, to torch operations, or to torch itself."""
+
+import inspect
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import _dtensor, _scriptable
+from ._autograd import Plan, Sweep, can_overwrite
+from ._backends import PLAIN_TYPES, Explanation, choose, obstacle_in, reference
+from ._layout import fold, fold_like, position_shape
+from ._options import (
+    REDUCTIONS,
+    check_options,
+    class_dim,
+    is_autocast,
+    loss_dtype,
+    make_scalars,
+    on_device,
+)
+
+_IRREGULAR = "the arguments look invalid, so torch judges them"
+
+
+def is_regular(
+    input: Any,
+    target: Any,
+    weight: Any,
+    ignore_index: Any,
+    reduction: Any,
+    label_smoothing: Any,
+    dim: int | None,
+) -> bool:
+    """Whether torch is known to accept this call."""
+    if not (
+        isinstance(input, Tensor)
+        and isinstance(target, Tensor)
+        and isinstance(ignore_index, (int, Integral))
+        and isinstance(label_smoothing, (float, Real))
+        and label_smoothing <= 1
+        and reduction in REDUCTIONS
+        and input.is_floating_point()
+        and input.layout == target.layout == torch.strided
+        and input.device == target.device
+    ):
+        return False
+    shape, target_shape, axis = input.shape, target.shape, class_dim(input, dim)
+    if not shape or shape[axis] == 0:
+        return False
+    soft = len(target_shape) == len(shape) and target_shape == shape
+    if weight is not None and not (
+        isinstance(weight, Tensor)
+        and weight.shape == (shape[axis],)
+        and weight.device == input.device
+        and weight.is_floating_point()
+        and (soft or weight.dtype == input.dtype or _autocast_unifies(input, weight))
+        and (soft or not (weight.requires_grad and torch.is_grad_enabled()))
+    ):
+        return False
+    if soft:
+        return target.is_floating_point() and int(ignore_index) < 0
+    if target.dtype != torch.int64 and not (
+        target.dtype == torch.uint8 and (len(shape) <= 2 or dim is not None)
+    ):
+        return False
+    if len(shape) == 2:
+        return target_shape == (shape[1 - axis],)
+    return target_shape == position_shape(input, axis) or (len(shape) == 1 and target_shape == (1,))
+
+
+def _autocast_unifies(input: Tensor, weight: Tensor) -> bool:
+    return is_autocast(input.device) and torch.float64 not in (input.dtype, weight.dtype)
+
+
+def _route(
+    input: Any,
+    target: Any,
+    weight: Any,
+    ignore_index: Any,
+    reduction: Any,
+    label_smoothing: Any,
+    dim: int | None,
+    denominator: Any,
+) -> tuple[str, str]:
+    if not is_regular(input, target, weight, ignore_index, reduction, label_smoothing, dim):
+        return "torch", _IRREGULAR
+    if input.numel() == 0:
+        return "torch", "the input is empty, so there is no kernel to run"
+    obstacle = obstacle_in(input, target, weight)
+    if obstacle is None and torch.is_grad_enabled():
+        for tensor in (target, weight, denominator):
+            if tensor is not None and getattr(tensor, "requires_grad", False):
+                obstacle = "the kernels give no gradient for the target, weight or denominator"
+    return choose(input.device, obstacle)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    *,
+    dim: int | None = None,
+    out_dtype: torch.dtype | None = None,
+    denominator: float | Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    inplace_backward: bool = False,
+    expected_grad: float | Tensor | None = None,
+) -> Tensor:
+    """`torch.nn.functional.cross_entropy`, fused. The positional arguments are torch's.
+
+    Args:
+        dim: The class dimension. -1 takes (batch, time, vocab) without a copy.
+        out_dtype: The loss's dtype, such as float32 from bfloat16 logits.
+        denominator: Replaces the mean's denominator, for gradient accumulation.
+        logit_scale: Multiplies the logits.
+        softcap: Then caps them, as `softcap * tanh(z / softcap)`.
+        z_loss: Adds `z_loss * logsumexp(z)**2` at each kept position.
+        inplace_backward: Lets backward write the gradient over `input`.
+        expected_grad: The upstream gradient that you expect, usually 1.0. Forward then writes the
+            gradient in the same sweep. A wrong guess costs time, never accuracy.
+    """
+    if size_average is not None or reduce is not None:
+        reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
+    elif reduction == "elementwise_mean":
+        reduction = REDUCTIONS[torch.nn._reduction.get_enum(reduction) - 1]
+    as_torch = (
+        out_dtype is None
+        and denominator is None
+        and softcap is None
+        and type(logit_scale) is type(z_loss) is float
+        and logit_scale == 1.0
+        and z_loss == 0.0
+    )
+    if not as_torch or inplace_backward is not False or expected_grad is not None:
+        extras = (out_dtype, denominator, logit_scale, softcap, z_loss)
+        check_options(reduction, *extras, inplace_backward, expected_grad)
+
+    plain = type(input) in PLAIN_TYPES
+    if not plain and _dtensor.is_class_sharded(input, target, weight, dim):
+        return _dtensor.cross_entropy(
+            input, target, dim, weight=weight, ignore_index=ignore_index, reduction=reduction,
+            label_smoothing=label_smoothing, out_dtype=out_dtype, denominator=denominator,
+            logit_scale=logit_scale, softcap=softcap, z_loss=z_loss,
+            inplace_backward=inplace_backward,
+        )  # fmt: skip
+    backend, reason = _route(
+        input, target, weight, ignore_index, reduction, label_smoothing, dim, denominator
+    )
+    if reason == _IRREGULAR or (as_torch and not plain):
+        loss = _stock(input, target, weight, ignore_index, reduction, label_smoothing, dim)
+        if as_torch:
+            return loss
+
+    soft = target.is_floating_point()
+    dtype = _scriptable.promoted_dtype(input, target, weight) if soft else input.dtype
+    dtype = loss_dtype(dtype, is_autocast(input.device), out_dtype)
+    if denominator is not None:
+        denominator = on_device(denominator, input)
+    if backend == "torch":
+        options = (ignore_index, reduction, label_smoothing, dim, denominator)
+        loss = reference.cross_entropy(
+            input, target, weight, *options, logit_scale, softcap, z_loss
+        )
+        return loss.to(dtype)
+
+    axis = class_dim(input, dim)
+    logits = fold(input, axis)
+    indices = None if soft else target.long().contiguous()
+    other = fold_like(target, axis, logits) if soft else None
+    if weight is not None:
+        weight = weight.float().contiguous()
+    scalars = make_scalars(ignore_index, label_smoothing, logit_scale, softcap, z_loss)
+    shape = position_shape(input, axis) if reduction == "none" else ()
+
+    # The compiler plans its own buffers, so both hints are for eager mode alone.
+    if torch.compiler.is_compiling():
+        plan = Plan(backend, scalars, reduction, shape, dtype)
+        return Sweep.apply(logits, indices, other, weight, denominator, None, plan)
+    guess = None
+    if expected_grad is not None and input.requires_grad and torch.is_grad_enabled():
+        # Rounded as the real upstream gradient will be, and copied because a loss scale changes.
+        guess = on_device(expected_grad, input).detach().to(dtype, copy=True).float()
+        if reduction == "mean" and denominator is None:
+            denominator = on_device(_own_denominator(logits, indices, weight, ignore_index), input)
+    inplace = inplace_backward and can_overwrite(input, logits)
+    plan = Plan(backend, scalars, reduction, shape, dtype, inplace)
+    return _apply(logits, indices, other, weight, denominator, guess, plan)
+
+
+def _own_denominator(
+    logits: Tensor, indices: Tensor | None, weight: Tensor | None, ignore_index: int
+) -> float | Tensor:
+    if indices is None:
+        return logits.numel() // logits.shape[-1]
+    return reference.kept_weight(indices, weight, ignore_index)
+
+
+def _stock(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    dim: int | None,
+) -> Tensor:
+    if dim is not None and isinstance(input, Tensor):
+        if getattr(target, "shape", None) == input.shape:
+            target = reference.classes_second(target, dim)
+        input = reference.classes_second(input, dim)
+    return F.cross_entropy(
+        input, target, weight, None, ignore_index, None, reduction, label_smoothing
+    )
+
+
+cross_entropy.__prepare_scriptable__ = lambda: _scriptable.cross_entropy  # type: ignore[attr-defined]
+
+
+class _TracedThroughApply(type(Sweep)):  # type: ignore[misc]
+    """Dynamo skips an overridden `apply` unless the class has a metaclass of its own."""
+
+
+class FusedCrossEntropyFunction(Sweep, metaclass=_TracedThroughApply):
+    """The autograd function behind the loss. `apply` takes the arguments of `cross_entropy`."""
+
+    apply = staticmethod(cross_entropy)  # type: ignore[assignment]
+
+
+# Function.apply adds only support for torch.func, which never gets this far, and costs 6 µs.
+_apply = super(torch.autograd.Function, FusedCrossEntropyFunction).apply  # type: ignore[misc]
+
+
+def explain(input: Tensor, target: Tensor, **options: Any) -> Explanation:
+    """Says which backend `cross_entropy(input, target, **options)` would use, and why."""
+    call = inspect.signature(cross_entropy).bind(input, target, **options)
+    call.apply_defaults()
+    given = call.arguments
+    if given["size_average"] is not None or given["reduce"] is not None:
+        legacy = torch.nn._reduction.legacy_get_string
+        given["reduction"] = legacy(given["size_average"], given["reduce"], emit_warning=False)
+    check_options(**{name: given[name] for name in inspect.signature(check_options).parameters})
+    if _dtensor.is_class_sharded(input, target, given["weight"], given["dim"]):
+        return Explanation(
+            _dtensor.backend_of(input), "each rank reads its own shard of the classes"
+        )
+    return Explanation(*_route(*(given[name] for name in inspect.signature(_route).parameters)))

@@ -1,0 +1,63 @@
+"""Recognises a DTensor that is sharded along its classes, and computes its loss with no gather."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ._backends import choose, obstacle_in
+from ._options import class_dim
+from ._sharded_loss import vocab_parallel_cross_entropy
+
+
+def is_dtensor(value: Any) -> bool:
+    # By name, because importing torch.distributed.tensor takes a second.
+    return isinstance(value, Tensor) and type(value).__name__ == "DTensor"
+
+
+def _is_whole(value: Any) -> bool:
+    return not is_dtensor(value) or all(p.is_replicate() for p in value.placements)
+
+
+def _whole(value: Any) -> Any:
+    return value.full_tensor() if is_dtensor(value) else value
+
+
+def _class_mesh_dim(input: Any, dim: int | None) -> int | None:
+    """The mesh dimension that splits the classes, if it is the only one that splits anything."""
+    split = [(i, p) for i, p in enumerate(input.placements) if not p.is_replicate()]
+    if len(split) != 1 or type(split[0][1]).__name__ != "Shard":
+        return None
+    return split[0][0] if split[0][1].dim % input.dim() == class_dim(input, dim) else None
+
+
+def is_class_sharded(input: Any, target: Any, weight: Any, dim: int | None) -> bool:
+    return (
+        is_dtensor(input)
+        and isinstance(target, Tensor)
+        and not target.is_floating_point()
+        and _is_whole(target)
+        and _is_whole(weight)
+        and _class_mesh_dim(input, dim) is not None
+    )
+
+
+def backend_of(input: Any) -> str:
+    return choose(input.device, obstacle_in(input.to_local()))[0]
+
+
+def cross_entropy(input: Any, target: Tensor, dim: int | None, **options: Any) -> Tensor:
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh, mesh_dim, axis = input.device_mesh, _class_mesh_dim(input, dim), class_dim(input, dim)
+    size, ranks = input.shape[axis], mesh.size(mesh_dim)
+    loss = vocab_parallel_cross_entropy(
+        input.to_local(),
+        _whole(target),
+        # Shard splits as torch.chunk does.
+        vocab_start=min(size, (size + ranks - 1) // ranks * mesh.get_local_rank(mesh_dim)),
+        vocab_size=size,
+        group=mesh.get_group(mesh_dim),
+        dim=axis,
+        **{name: _whole(value) for name, value in options.items()},
+    )
+    return DTensor.from_local(loss, mesh, [Replicate()] * mesh.ndim, run_check=False)

@@ -1,0 +1,169 @@
+"""The losses as modules."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._cross_entropy import cross_entropy
+from ._linear import linear_cross_entropy
+from ._options import check_integer, check_options
+
+_DEFAULTS = cross_entropy.__kwdefaults__ or {}
+
+
+def _changed(module: nn.Module) -> list[str]:
+    values = {name: getattr(module, name, default) for name, default in _DEFAULTS.items()}
+    return [
+        f"{name}={value}"
+        for name, value in values.items()
+        if isinstance(value, Tensor) or value != _DEFAULTS[name]
+    ]
+
+
+class CrossEntropyLoss(nn.CrossEntropyLoss):
+    """`torch.nn.CrossEntropyLoss`, fused. See `cross_entropy` for the extra keywords.
+
+    They are plain attributes: set them between calls, and exchange state dicts with torch's module.
+    """
+
+    __module__ = "fused_ce"  # the name that pickles hold
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        *,
+        dim: int | None = None,
+        out_dtype: torch.dtype | None = None,
+        denominator: float | Tensor | None = None,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+        inplace_backward: bool = False,
+        expected_grad: float | Tensor | None = None,
+    ) -> None:
+        super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+        extras = (out_dtype, denominator, logit_scale, softcap, z_loss)
+        check_options(self.reduction, *extras, inplace_backward, expected_grad)
+        if dim is not None:
+            check_integer("dim", dim)
+        self.dim = dim
+        self.out_dtype = out_dtype
+        self.denominator = denominator
+        self.logit_scale = float(logit_scale)
+        self.softcap = None if softcap is None else float(softcap)
+        self.z_loss = float(z_loss)
+        self.inplace_backward = inplace_backward
+        self.expected_grad = expected_grad
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return cross_entropy(
+            input,
+            target,
+            self.weight,
+            None,
+            self.ignore_index,
+            None,
+            self.reduction,
+            self.label_smoothing,
+            dim=self.dim,
+            out_dtype=self.out_dtype,
+            denominator=self.denominator,
+            logit_scale=self.logit_scale,
+            softcap=self.softcap,
+            z_loss=self.z_loss,
+            inplace_backward=self.inplace_backward,
+            expected_grad=self.expected_grad,
+        )
+
+    def extra_repr(self) -> str:
+        return ", ".join(_changed(self))
+
+
+class LinearCrossEntropyLoss(nn.modules.loss._WeightedLoss):
+    """Owns a linear layer, `.linear`, and applies `linear_cross_entropy` with it.
+
+    The arguments and state-dict keys are those of `torch.nn.LinearCrossEntropyLoss`.
+    """
+
+    __module__ = "fused_ce"  # the name that pickles hold
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        out_features: tuple[int, ...] = (),
+        bias: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        reduction: str = "mean",
+        weight: Tensor | None = None,
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+        chunk_size: int | None = None,
+        out_dtype: torch.dtype | None = None,
+        denominator: float | Tensor | None = None,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+        options: Any = None,
+    ) -> None:
+        if weight is not None and weight.shape != (num_classes,):
+            raise RuntimeError(
+                f"expected weight shape to be {(num_classes,)}, got {tuple(weight.shape)}"
+            )
+        if not 0 <= label_smoothing <= 1:
+            raise RuntimeError(
+                f"expected label_smoothing to be in range [0, 1], got {label_smoothing}"
+            )
+        check_options(reduction, out_dtype, denominator, logit_scale, softcap, z_loss)
+        if chunk_size is not None:
+            check_integer("chunk_size", chunk_size, 1)
+        super().__init__(weight, reduction=reduction)
+        outputs = num_classes * math.prod(out_features)
+        self.linear = nn.Linear(in_features, outputs, bias, device, dtype)
+        self.num_classes = num_classes
+        self.out_features = tuple(out_features)
+        self.ignore_index = ignore_index
+        self.label_smoothing = label_smoothing
+        self.chunk_size = chunk_size
+        self.out_dtype = out_dtype
+        self.denominator = denominator
+        self.logit_scale = logit_scale
+        self.softcap = softcap
+        self.z_loss = z_loss
+        self.options = options
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        weight: Tensor = self.linear.weight
+        bias: Tensor | None = self.linear.bias
+        if self.out_features:
+            shape = (self.num_classes, *self.out_features)
+            weight, bias = weight.unflatten(0, shape), None if bias is None else bias.view(shape)
+        return linear_cross_entropy(
+            input,
+            weight,
+            target,
+            linear_bias=bias,
+            weight=self.weight,
+            reduction=self.reduction,
+            ignore_index=self.ignore_index,
+            label_smoothing=self.label_smoothing,
+            chunk_size=self.chunk_size,
+            out_dtype=self.out_dtype,
+            denominator=self.denominator,
+            logit_scale=self.logit_scale,
+            softcap=self.softcap,
+            z_loss=self.z_loss,
+        )
+
+    def extra_repr(self) -> str:
+        names = ("num_classes", "reduction", "ignore_index", "label_smoothing", "chunk_size")
+        return ", ".join([*(f"{name}={getattr(self, name)}" for name in names), *_changed(self)])
