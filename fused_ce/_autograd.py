@@ -40,7 +40,16 @@ def differentiate(
         arguments = [chosen[slots.index(i)] if wanted[i] else x for i, x in enumerate(inputs)]
         return function(*arguments).reshape(upstream.shape).to(upstream.dtype)
 
-    gradients = torch.func.vjp(of_wanted, *[inputs[i] for i in slots])[1](upstream)
+    if torch.compiler.is_compiling() or transform_in_progress():
+        gradients = torch.func.vjp(of_wanted, *[inputs[i] for i in slots])[1](upstream)
+    else:  # torch.func refuses saved-tensor hooks
+        again = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Aliases, so that an input computed from another does not add to that one's gradient.
+            chosen = [inputs[i].view_as(inputs[i]) for i in slots]
+            gradients = torch.autograd.grad(
+                of_wanted(*chosen), chosen, upstream, create_graph=again
+            )
     return [gradients[slots.index(i)] if wanted[i] else None for i in range(len(inputs))]
 
 

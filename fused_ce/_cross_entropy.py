@@ -39,6 +39,8 @@ def is_regular(
         isinstance(input, Tensor)
         and isinstance(target, Tensor)
         and isinstance(ignore_index, (int, Integral))
+        and type(ignore_index) is not bool
+        and -(2**63) <= int(ignore_index) < 2**63
         and isinstance(label_smoothing, (float, Real))
         and label_smoothing <= 1
         and reduction in REDUCTIONS
@@ -68,7 +70,7 @@ def is_regular(
         return False
     if len(shape) == 2:
         return target_shape == (shape[1 - axis],)
-    return target_shape == position_shape(input, axis) or (len(shape) == 1 and target_shape == (1,))
+    return target_shape == position_shape(input, axis)
 
 
 def _autocast_unifies(input: Tensor, weight: Tensor) -> bool:

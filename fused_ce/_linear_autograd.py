@@ -83,11 +83,10 @@ class LinearSweep(torch.autograd.Function):
 
         upstream = upstream.to(torch.promote_types(plan.gemm_dtype, torch.float32))
         if plan.reduction == "none":
-            found = _sweep(head, upstream.contiguous(), plan.wanted, plan)[1:]
-            factor = found.pop(0)
+            _, factor, *sums = _sweep(head, upstream.contiguous(), plan.wanted, plan)
         else:
-            found = found or _sweep(head, None, plan.wanted, plan)[1:]
-            factor = found.pop(0) * upstream
+            factor, *sums = found or _sweep(head, None, plan.wanted, plan)[1:]
+            factor = factor * upstream
         if divisor is not None:
             # With no row kept the sums are 0, and must stay so.
             any_kept = (head.target != plan.scalars.ignore_index).any()
@@ -98,7 +97,7 @@ class LinearSweep(torch.autograd.Function):
             if tensor is None or not plan.wanted[i]:
                 gradients.append(None)
                 continue
-            total = found.pop(0).to(factor.dtype)
+            total = sums[sum(plan.wanted[:i])].to(factor.dtype)
             if i == 0 and plan.shard is not None:
                 dist.all_reduce(total, group=plan.shard.group)
             gradients.append((total * factor if compiling else total.mul_(factor)).to(tensor.dtype))

@@ -10,6 +10,10 @@ from ._cross_entropy import cross_entropy
 from ._linear import linear_cross_entropy
 from ._options import check_integer, check_options
 
+# To torch.fx, each loss is one call, as torch's own are.
+torch.fx.wrap("cross_entropy")
+torch.fx.wrap("linear_cross_entropy")
+
 _DEFAULTS = cross_entropy.__kwdefaults__ or {}
 
 

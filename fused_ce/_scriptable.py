@@ -16,6 +16,16 @@ def promoted_dtype(input: Tensor, target: Tensor, weight: Tensor | None) -> torc
     return dtype if weight is None else torch.promote_types(dtype, weight.dtype)
 
 
+def _as_tensor(number: float | int | Tensor | None) -> Tensor | None:
+    if number is None:
+        return None
+    if isinstance(number, float):
+        return torch.tensor(number, dtype=torch.float64)
+    if isinstance(number, int):
+        return torch.tensor(number)
+    return number.reshape(())
+
+
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -45,15 +55,8 @@ def cross_entropy(
         raise ValueError("logit_scale and softcap must be positive, and z_loss at least 0")
     if _reduction.get_enum(reduction) != 1 and denominator is not None:
         raise ValueError("denominator needs reduction='mean'")
-    divisor: Tensor | None = None
-    if isinstance(denominator, Tensor):
-        divisor = denominator.reshape(())
-    elif isinstance(denominator, float):
-        divisor = torch.tensor(denominator, dtype=torch.float64)
-    elif isinstance(denominator, int):
-        divisor = torch.tensor(denominator)
     loss = reference.cross_entropy(
         input, target, weight, ignore_index, reduction, label_smoothing,
-        dim, divisor, logit_scale, softcap, z_loss,
+        dim, _as_tensor(denominator), logit_scale, softcap, z_loss,
     )  # fmt: skip
     return loss.to(promoted_dtype(input, target, weight) if out_dtype is None else out_dtype)

@@ -85,10 +85,11 @@ def token_stats(
     softcap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Log-likelihood, entropy and logsumexp."""
+    input = _widen(input)  # once, so that the three gradients add up before they are rounded
     loss = cross_entropy(
         input, target, None, ignore_index, "none", 0.0, dim, None, logit_scale, softcap, 0.0
     )
-    z = _transform(_widen(input), logit_scale, softcap)
+    z = _transform(input, logit_scale, softcap)
     top = z.detach().amax(dim, keepdim=True)
     log_sum = (z - top).exp().sum(dim, keepdim=True).log()
     log_p = z - top - log_sum

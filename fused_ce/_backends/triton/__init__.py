@@ -38,10 +38,11 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(logits: Tensor, simple: bool) -> Tiling:
-    """Every thread owns whole lanes, so none repeats another's load and gradients can be in place."""
+    """Every thread owns whole lanes, so the loops need no barrier."""
     classes, vector = logits.shape[-1], 16 // logits.element_size()
     if logits.stride(-1) != 1:
-        return Tiling(256, 1, 8 if simple else 4, 4)
+        positions = min(128 * vector, triton.next_power_of_2(logits.shape[-2]))
+        return Tiling(positions, 128 * vector // positions, 4 if simple else 2, 4)
     if classes < 8 * vector:
         width = triton.next_power_of_2(classes)
         return Tiling(max(1, 1024 // width), width, 1, 4)

@@ -9,7 +9,7 @@ import triton.language as tl
 from .. import operators
 
 T = tl.tensor
-Sums = tuple  # four tensors
+Group = Sums = tl.tuple  # Triton evaluates annotations, and does not know the built-in tuple
 CROSS_ENTROPY = tl.constexpr(operators.CROSS_ENTROPY)
 TOKEN_STATS = tl.constexpr(operators.TOKEN_STATS)
 DIVERGENCE = tl.constexpr(operators.DIVERGENCE)
@@ -78,7 +78,7 @@ def fall(top: T, higher: T) -> T:
 
 
 @triton.jit
-def add_compensated(total: T, lost: T, more: T) -> tuple:
+def add_compensated(total: T, lost: T, more: T) -> Group:
     """Behind a confident prediction, terms too small to change the sum are the whole loss."""
     term = more + lost
     after = total + term
@@ -95,7 +95,7 @@ def conclude(
     gain: T,
     z_loss: T,
     TASK: tl.constexpr,
-) -> tuple:
+) -> Group:
     """The four saved statistics, then the three values. `hit` is the index target's share."""
     total, second, third, fourth = sums
     if TASK == DIVERGENCE:
@@ -121,8 +121,8 @@ def conclude(
 
 @triton.jit
 def make_slope(
-    saved: tuple, upstream: tuple, kept: T, hit: T, gain: T, z_loss: T, TASK: tl.constexpr
-) -> tuple:
+    saved: Group, upstream: Group, kept: T, hit: T, gain: T, z_loss: T, TASK: tl.constexpr
+) -> Group:
     """Whether the gradient can be non-zero, and its factors for e, the target, and the rest.
 
     `upstream` already includes the logit scale and the denominator.
@@ -147,8 +147,8 @@ def gradient_of(
     u: T,
     other: T,
     is_target: T,
-    saved: tuple,
-    slope: tuple,
+    saved: Group,
+    slope: Group,
     gain: T,
     TASK: tl.constexpr,
     DENSE: tl.constexpr,

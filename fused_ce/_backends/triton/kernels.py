@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .algebra import LOWEST, TOKEN_STATS, T, conclude, make_slope, tanh
+from .algebra import LOWEST, TOKEN_STATS, Group, T, conclude, make_slope, tanh
 from .tiles import absorb, body_tile, edge_tile, merge_lanes, no_state, read, write_gradient
 
 # Annotations other than tl.constexpr tell Triton nothing, so it infers each type at the launch.
@@ -19,7 +19,7 @@ def _read_labels(
     exists: T,
     ignore_index: Number,
     total_classes: Number,
-) -> tuple:
+) -> Group:
     """Whether each position is kept, its class, and its weight: NaN if the class is no class."""
     kept, label, share = exists, tl.full(position.shape, -1, tl.int64), exists.to(tl.float32)
     if target is not None:
@@ -36,15 +36,15 @@ def _read_labels(
 
 @triton.jit
 def _row_start(
-    pointer: Pointer, strides: tuple, outer: T, inner: T, column: T, ALIGNED: tl.constexpr
-) -> tuple:
+    pointer: Pointer, strides: Group, outer: T, inner: T, column: T, ALIGNED: tl.constexpr
+) -> Group:
     offset = outer * strides[0] + inner * strides[1] + column.to(tl.int64) * strides[2]
     # This changes no offset, but shows the compiler that wide accesses are safe.
     return pointer + offset // ALIGNED * ALIGNED, strides[2]
 
 
 @triton.jit
-def _store_slice(slices: Pointer, at: T, field: T, stats: tuple, exists: T) -> None:
+def _store_slice(slices: Pointer, at: T, field: T, stats: Group, exists: T) -> None:
     top, other_top, sums, peak, index = stats
     for i in tl.static_range(4):
         tl.store(slices + i * field + at, sums[i], exists)
@@ -55,7 +55,7 @@ def _store_slice(slices: Pointer, at: T, field: T, stats: tuple, exists: T) -> N
 
 
 @triton.jit
-def _load_slices(slices: Pointer, at: T, field: T, mask: T) -> tuple:
+def _load_slices(slices: Pointer, at: T, field: T, mask: T) -> Group:
     sums = (
         tl.load(slices + at, mask, other=0.0),
         tl.load(slices + field + at, mask, other=0.0),
@@ -85,9 +85,9 @@ def sweep(
     prediction: Pointer,
     totals: Pointer,
     slices: Pointer,
-    logits_strides: tuple,
-    other_strides: tuple,
-    gradient_strides: tuple,
+    logits_strides: Group,
+    other_strides: Group,
+    gradient_strides: Group,
     positions: Number,
     inner_size: Number,
     classes: Number,
@@ -157,9 +157,9 @@ def sweep(
                 state = absorb(state, tile, body[:, None, None] + columns, mask, gain, TASK, DENSE)
                 step += 1
             if EDGES:
-                columns, mask = edge_tile(head, length, LANES, V)
-                tile = read(sources, columns, mask & live, numbers, SOFT, DENSE, WEIGHTED, CAPPED)
-                state = absorb(state, tile, body[:, None, None] + columns, mask, gain, TASK, DENSE)
+                edge, on_edge = edge_tile(head, length, LANES, V)
+                tile = read(sources, edge, on_edge & live, numbers, SOFT, DENSE, WEIGHTED, CAPPED)
+                state = absorb(state, tile, body[:, None, None] + edge, on_edge, gain, TASK, DENSE)
         else:
             part = tl.arange(0, LANES)[None, :]
             present = exists[:, None] & (part < slice_count)
@@ -226,10 +226,10 @@ def sweep(
             )
             step -= 1
         if EDGES:
-            columns, mask = edge_tile(head, length, LANES, V)
-            tile = read(sources, columns, mask & live, numbers, SOFT, DENSE, WEIGHTED, CAPPED)
+            edge, on_edge = edge_tile(head, length, 2, V)
+            tile = read(sources, edge, on_edge & live, numbers, SOFT, DENSE, WEIGHTED, CAPPED)
             write_gradient(
-                out, tile, columns, mask & inside, hit_at, saved, slope, gain, TASK, DENSE, CAPPED
+                out, tile, edge, on_edge & inside, hit_at, saved, slope, gain, TASK, DENSE, CAPPED
             )
 
 

@@ -10,6 +10,7 @@ from .algebra import (
     DIVERGENCE,
     LOWEST,
     TOKEN_STATS,
+    Group,
     T,
     add_compensated,
     decay,
@@ -23,7 +24,7 @@ from .algebra import (
 @triton.jit
 def body_tile(
     step: T, length: T, LANES: tl.constexpr, V: tl.constexpr, WHOLE: tl.constexpr
-) -> tuple:
+) -> Group:
     """Columns, counted from the body's start, and their mask. WHOLE leaves out a partial vector."""
     first = (step * LANES + tl.arange(0, LANES))[None, :, None] * V
     columns = first + tl.arange(0, V)[None, None, :]
@@ -33,7 +34,7 @@ def body_tile(
 
 
 @triton.jit
-def edge_tile(head: T, length: T, LANES: tl.constexpr, V: tl.constexpr) -> tuple:
+def edge_tile(head: T, length: T, LANES: tl.constexpr, V: tl.constexpr) -> Group:
     """The columns before the body, in lane 0, and its last partial vector, in lane 1."""
     lane, within = tl.arange(0, LANES)[None, :, None], tl.arange(0, V)[None, None, :]
     head, length = head[:, None, None], length[:, None, None]
@@ -42,22 +43,22 @@ def edge_tile(head: T, length: T, LANES: tl.constexpr, V: tl.constexpr) -> tuple
 
 
 @triton.jit
-def address(operand: tuple, columns: T) -> T:
+def address(operand: Group, columns: T) -> T:
     start, class_stride = operand
     return start[:, None, None] + columns.to(tl.int64) * class_stride
 
 
 @triton.jit
 def read(
-    sources: tuple,
+    sources: Group,
     columns: T,
     mask: T,
-    numbers: tuple,
+    numbers: Group,
     SOFT: tl.constexpr,
     DENSE: tl.constexpr,
     WEIGHTED: tl.constexpr,
     CAPPED: tl.constexpr,
-) -> tuple:
+) -> Group:
     """The raw logit, u, and the weighted probability or the teacher's logit."""
     logits, others, weights = sources
     _, squeeze, keep, spread = numbers
@@ -73,7 +74,7 @@ def read(
 
 
 @triton.jit
-def no_state(POSITIONS: tl.constexpr, LANES: tl.constexpr) -> tuple:
+def no_state(POSITIONS: tl.constexpr, LANES: tl.constexpr) -> Group:
     """Both maxima, the sums, what the first two sums have lost, and the peak with its column."""
     zero = tl.zeros((POSITIONS, LANES), tl.float32)
     lowest = tl.full((POSITIONS, LANES), LOWEST, tl.float32)
@@ -82,15 +83,15 @@ def no_state(POSITIONS: tl.constexpr, LANES: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def first_peak(peaks: T, columns: T, AXIS: tl.constexpr) -> tuple:
+def first_peak(peaks: T, columns: T, AXIS: tl.constexpr) -> Group:
     peak = tl.max(peaks, AXIS)
     return peak, tl.min(tl.where(peaks == tl.expand_dims(peak, AXIS), columns, 1 << 30), AXIS)
 
 
 @triton.jit
 def absorb(
-    state: tuple, tile: tuple, columns: T, mask: T, gain: T, TASK: tl.constexpr, DENSE: tl.constexpr
-) -> tuple:
+    state: Group, tile: Group, columns: T, mask: T, gain: T, TASK: tl.constexpr, DENSE: tl.constexpr
+) -> Group:
     before, other_before, sums, lost, peak, index = state
     x, u, other = tile
     # A masked element is -inf, which adds nothing to any sum but a dense target's.
@@ -129,7 +130,7 @@ def absorb(
 
 
 @triton.jit
-def merge_lanes(state: tuple, gain: T, TASK: tl.constexpr, DENSE: tl.constexpr) -> tuple:
+def merge_lanes(state: Group, gain: T, TASK: tl.constexpr, DENSE: tl.constexpr) -> Group:
     tops, other_tops, sums, _, peak, index = state
     top, other_top = tl.max(tops, 1), tl.max(other_tops, 1)
     d, other_d = fall(tops, top[:, None]), fall(other_tops, other_top[:, None])
@@ -141,13 +142,13 @@ def merge_lanes(state: tuple, gain: T, TASK: tl.constexpr, DENSE: tl.constexpr) 
 
 @triton.jit
 def write_gradient(
-    gradients: tuple,
-    tile: tuple,
+    gradients: Group,
+    tile: Group,
     columns: T,
     mask: T,
     target_column: T,
-    saved: tuple,
-    slope: tuple,
+    saved: Group,
+    slope: Group,
     gain: T,
     TASK: tl.constexpr,
     DENSE: tl.constexpr,

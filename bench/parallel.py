@@ -1,0 +1,63 @@
+"""The vocabulary-parallel loss against torch's `loss_parallel()`, on two CPU ranks."""
+
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from fused_ce.distributed import vocab_parallel_cross_entropy
+
+from .cases import in_float64, label
+from .measure import Case, Contender, Inputs, run_case
+
+RANKS, ROWS, CLASSES = 2, 1024, 50257
+
+
+def _on_rank(rank: int, store: str, rounds: int) -> dict[str, Any]:
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+    from torch.distributed.tensor.parallel import loss_parallel
+
+    torch.set_num_threads(max(1, torch.get_num_threads() // RANKS))
+    dist.init_process_group("gloo", f"file://{store}", world_size=RANKS, rank=rank)
+    mesh, width = init_device_mesh("cpu", (RANKS,)), -(-CLASSES // RANKS)
+    torch.manual_seed(0)
+    whole, target = 3 * torch.randn(ROWS, CLASSES), torch.randint(CLASSES, (ROWS,))
+
+    def make_inputs() -> Inputs:
+        return whole.chunk(RANKS, 1)[rank].contiguous().requires_grad_(), target
+
+    def expected(inputs: Inputs) -> tuple[Tensor, Tensor]:
+        loss, gradient = in_float64(F.cross_entropy, (whole, target))
+        return loss, gradient.chunk(RANKS, 1)[rank]
+
+    def fused(shard: Tensor, target: Tensor) -> Tensor:
+        return vocab_parallel_cross_entropy(
+            shard, target, vocab_start=rank * width, vocab_size=CLASSES
+        )
+
+    def stock(shard: Tensor, target: Tensor) -> Tensor:
+        logits = DTensor.from_local(
+            shard, mesh, [Shard(1)], shape=whole.shape, stride=whole.stride()
+        )
+        return F.cross_entropy(logits, target).to_local()  # type: ignore[attr-defined]
+
+    contenders = {"fused": Contender(lambda: fused), "loss_parallel": Contender(lambda: stock)}
+    name = f"{label(whole.shape, whole.dtype)} on {RANKS} ranks"
+    case = Case("parallel", name, ROWS, make_inputs, expected, contenders, in_lockstep=True)
+    with loss_parallel():
+        result = run_case(case, torch.device("cpu"), rounds)
+    dist.destroy_process_group()
+    return result | {"logits_bytes": whole.nbytes}
+
+
+def run(rounds: int) -> dict[str, Any]:
+    """Rank 0's figures."""
+    spawn = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(RANKS, spawn) as pool:
+        ranks = [pool.submit(_on_rank, rank, f"{folder}/store", rounds) for rank in range(RANKS)]
+        return ranks[0].result()

@@ -1,0 +1,89 @@
+"""The ways to run the kernels, and proof that one of them ran."""
+
+import collections
+import contextlib
+import importlib.util
+from dataclasses import dataclass, field
+from unittest import mock
+
+import pytest
+import torch
+
+import fused_ce
+from fused_ce._backends import native
+from fused_ce._backends.operators import OPERATORS, Operators
+
+from . import cuda_host
+
+GPU = ["cuda", "triton-gpu"]
+REAL = ["cpu-baseline", "cpu-avx2", "cpu-avx512", *GPU]
+# With one multiprocessor no row is split over blocks; with many, the few rows of a test are.
+KERNELS = [*REAL, "cuda_host-narrow", "cuda_host-wide-reversed", "triton-interpreted"]
+EVERY = [*KERNELS, "torch"]
+
+
+def params(names):
+    return [pytest.param(name, marks=[pytest.mark.gpu] * (name in GPU)) for name in names]
+
+
+def skip_unless_present(variant):
+    """Only for what the machine lacks. A library that should have been built fails the test."""
+    if variant in GPU and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    if variant == "cuda" and torch.version.hip:
+        pytest.skip("the cuda backend is not for ROCm")
+    if variant.startswith("triton") and not importlib.util.find_spec("triton"):
+        pytest.skip("Triton is not installed")
+    if variant == "triton-interpreted" and torch.cuda.is_available():
+        pytest.skip("this process compiles Triton kernels for the GPU")
+
+
+@dataclass
+class Backend:
+    name: str
+    device: str
+    calls: collections.Counter = field(default_factory=collections.Counter)
+
+    def counting(self, direction):
+        operator = getattr(OPERATORS[self.name], direction)
+
+        def call(*arguments):
+            self.calls[direction] += 1
+            return operator(*arguments)
+
+        return call
+
+
+@contextlib.contextmanager
+def forced(variant):
+    skip_unless_present(variant)
+    name, *details = variant.split("-")
+    backend = Backend(name, "cuda" if variant in GPU else "cpu")
+    with contextlib.ExitStack() as stack:
+        if name == "cpu":
+            assert native.load("cpu") is None
+            stack.callback(native.instruction_set, native.instruction_set())
+            if details and native.instruction_set(details[0]) != details[0]:
+                pytest.skip(f"this CPU has no {details[0]}")
+        if name == "cuda_host":
+            cuda_host.load()
+            torch.ops.fused_ce.cuda_host_configure(
+                132 if "wide" in details else 1, "reversed" in details
+            )
+        counted = Operators(backend.counting("forward"), backend.counting("backward"))
+        stack.enter_context(mock.patch.dict(OPERATORS, {name: counted}))
+        stack.enter_context(fused_ce.use_backend(name))
+        yield backend
+    assert name == "torch" or backend.calls.total(), f"no {name} kernel ran"
+
+
+@contextlib.contextmanager
+def operators_run():
+    """Collects the names of our operators as the dispatcher runs them, compiled or not."""
+    names = []
+    with torch.autograd.profiler.profile() as profile:
+        yield names
+    events = (event.name for event in profile.function_events)
+    names.extend(
+        name.removeprefix("fused_ce::") for name in events if name.startswith("fused_ce::")
+    )

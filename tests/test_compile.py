@@ -1,0 +1,134 @@
+"""torch.compile(fullgraph=True) runs our kernels, and gives what eager mode gives."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fused_ce
+from fused_ce import cross_entropy, kl_div_with_logits, linear_cross_entropy, token_stats
+from fused_ce.integrations.transformers import causal_lm_loss
+
+from . import backends
+from .backends import operators_run
+from .oracle import make_logits, make_probabilities, make_target
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def run(f, x, *rest):
+    x = x.detach().requires_grad_()
+    rest = [t.detach().requires_grad_() if t.requires_grad else t for t in rest]
+    loss = f(x, *rest)
+    learners = [t for t in (x, *rest) if t.requires_grad]
+    return loss.detach().clone(), torch.autograd.grad((loss * 1.5).sum(), learners)
+
+
+def assert_compiled_matches(compiled, f, backend, *inputs):
+    run(compiled, *inputs)
+    with operators_run() as ran:
+        found = run(compiled, *inputs)
+    assert f"{backend}_forward" in ran
+    assert_close(found, run(f, *inputs))
+    return ran
+
+
+EXTRAS = {"logit_scale": 0.5, "softcap": 9.0, "z_loss": 0.01, "out_dtype": torch.float32}
+HINTS = {"inplace_backward": True, "expected_grad": 1.0}
+# Each takes (2, 6, 9) logits and (2, 6) targets.
+CALLS = {
+    "rows": lambda x, t: cross_entropy(x.flatten(0, 1), t.flatten()),
+    "module": fused_ce.CrossEntropyLoss(dim=-1, label_smoothing=0.1, reduction="none"),
+    "function class": lambda x, t: fused_ce.FusedCrossEntropyFunction.apply(x[0], t[0]),
+    "planes": lambda x, t: cross_entropy(x.mT.contiguous(), t, x.detach()[0, 0].abs()),
+    "causal slice": lambda x, t: cross_entropy(x[:, :-1], t[:, 1:], dim=-1, **EXTRAS, **HINTS),
+    "denominator": lambda x, t: cross_entropy(x, t, dim=-1, denominator=(t >= 0).sum()),
+    "probabilities": lambda x, t: cross_entropy(x, x.detach().flip(1).softmax(1)),
+    "token stats": lambda x, t: sum(token_stats(x, t, softcap=5.0)),
+    "divergence": lambda x, t: kl_div_with_logits(x, x.detach().flip(1), temperature=2.0),
+    "learning teacher": lambda x, t: kl_div_with_logits(x, x.flip(1)),
+    "transformers": lambda x, t: causal_lm_loss(x.bfloat16(), t, 9, num_items_in_batch=7),
+}
+
+
+compiles_once = torch._dynamo.config.patch(error_on_recompile=True)
+
+
+@pytest.mark.parametrize("call", CALLS)
+@compiles_once
+def test_one_graph_for_every_size(device, call):
+    compiled = torch.compile(CALLS[call], fullgraph=True, dynamic=True)
+    for shape in ((2, 6, 9), (3, 5, 9)):
+        x = make_logits(shape, device=device)
+        ran = assert_compiled_matches(compiled, CALLS[call], device, x, make_target(x, -1))
+        assert f"{device}_backward" in ran
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_static_shapes_under_autocast(device, mode):
+    def f(x, weight, target):
+        with torch.autocast(device, torch.bfloat16):
+            return cross_entropy(torch.nn.functional.conv2d(x, weight), target)
+
+    compiled = torch.compile(f, fullgraph=True, mode=mode)
+    for _ in range(4):
+        x = torch.randn(2, 3, 8, 8, device=device).contiguous(memory_format=torch.channels_last)
+        inputs = (x, torch.randn(5, 3, 1, 1, device=device))
+        inputs += (make_probabilities(torch.empty(2, 5, 8, 8, device=device)),)
+        assert_close(run(compiled, *inputs), run(f, *inputs), rtol=2e-2, atol=1e-3)
+    if mode == "default":
+        with operators_run() as ran:
+            run(compiled, *inputs)
+        assert ran == [f"{device}_forward", f"{device}_backward"]
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@compiles_once
+def test_the_linear_loss(device, reduction):
+    def f(x, weight, bias, target):
+        options = {"reduction": reduction, "chunk_size": 4 if reduction == "mean" else None}
+        return linear_cross_entropy(x, weight, target, linear_bias=bias, **options, **EXTRAS)
+
+    compiled = torch.compile(f, fullgraph=True, dynamic=True)
+    weight, bias = (torch.randn(shape, device=device).requires_grad_() for shape in ((11, 6), 11))
+    for shape in ((2, 5, 6), (3, 7, 6)):
+        x = torch.randn(shape, device=device)
+        assert_compiled_matches(compiled, f, device, x, weight, bias, make_target(x, -1))
+
+
+@pytest.mark.parametrize("variant", backends.params(["triton-interpreted", "triton-gpu"]))
+def test_a_compiled_function_follows_use_backend(variant):
+    backends.skip_unless_present(variant)
+    x = make_logits((2, 6, 9), device="cuda" if variant == "triton-gpu" else "cpu")
+    f, target = CALLS["rows"], make_target(x, -1)
+    compiled = torch.compile(f, fullgraph=True)
+    run(compiled, x, target)
+    with fused_ce.use_backend("triton"):
+        assert_compiled_matches(compiled, f, "triton", x, target)
+    assert_compiled_matches(compiled, f, x.device.type, x, target)
+
+
+def test_calls_for_the_torch_backend_compile_too():
+    x = make_logits((4, 5), torch.float64)
+    target = make_target(x)
+    for f in (cross_entropy, torch.func.grad(cross_entropy)):
+        assert_close(torch.compile(f, fullgraph=True, backend="aot_eager")(x, target), f(x, target))
+
+
+@pytest.mark.parametrize("bad", [3, -1, 2**32])
+def test_a_bad_label_is_still_an_error(bad):
+    with pytest.raises(IndexError, match="out of bounds"):
+        torch.compile(cross_entropy, fullgraph=True)(torch.zeros(2, 3), torch.tensor([0, bad]))
+
+
+def test_no_second_tensor_of_the_logits_size_appears():
+    x = make_logits((256, 4096))
+    compiled, target = torch.compile(cross_entropy, fullgraph=True), make_target(x)
+    gradient = run(compiled, x, target)[1][0]
+    assert not gradient[1::4].any()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run(compiled, x, target)
+    allocated = sum(max(0, event.self_cpu_memory_usage) for event in profile.events())
+    assert allocated < 1.1 * x.nbytes
