@@ -26,6 +26,8 @@ struct Half {
 };
 enum class DType { kFloat32, kBFloat16, kHalf };
 
+FCE_INLINE int bytes_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
 // What the inner loop sums. This is the only compile-time option.
 enum class Kind {
   kPlain,       // cross-entropy with index targets

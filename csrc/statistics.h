@@ -81,14 +81,26 @@ struct Element {
   F other;  // kGeneral: a, without the index target's share. kDivergence: the teacher's logit.
 };
 
+// With -0, GCC stores vectors. With 0 it would clear the struct by a slow string instruction.
+template <class F>
+FCE_INLINE Sums<F> no_sums() {
+  const F zero = splat<F>(-0.f);
+  return {{zero, zero, zero, zero}};
+}
+
 template <class F>
 FCE_INLINE Stats<F> no_stats() {
-  return {splat<F>(kLowest), splat<F>(kLowest), Sums<F>{}, splat<F>(-kInfinity), Int<F>{}};
+  return {splat<F>(kLowest), splat<F>(kLowest), no_sums<F>(), splat<F>(-kInfinity), Int<F>{}};
 }
 
 template <Kind K>
 FCE_INLINE bool is_capped(const Problem& p) {
   return (K == Kind::kGeneral || K == Kind::kToken) && p.squeeze != 0.f;
+}
+
+template <Kind K>
+FCE_INLINE bool has_other(const Problem& p) {
+  return K == Kind::kDivergence || (K == Kind::kGeneral && p.other.data);
 }
 
 // Whether every class has a share of the target.
@@ -107,7 +119,7 @@ template <Kind K, class F, int N, class ReadOther, class ReadWeight>
 FCE_INLINE void make_elements(const Problem& p, const F (&x)[N], ReadOther read_other,
                               ReadWeight read_weight, Element<F> (&out)[N]) {
   F other[N] = {};
-  if (K == Kind::kDivergence || (K == Kind::kGeneral && p.other.data)) read_other(other);
+  if (has_other<K>(p)) read_other(other);
   if (is_dense<K>(p)) {
     FCE_UNROLL
     for (int i = 0; i < N; ++i) other[i] = p.keep * other[i] + p.spread;
@@ -198,7 +210,7 @@ FCE_INLINE void merge_peak(Stats<F>& s, F peak, Int<F> index) {
 template <Kind K, class F>
 struct Running {
   Stats<F> stats = no_stats<F>();
-  Sums<F> lost = {};
+  Sums<F> lost = no_sums<F>();
 
   FCE_INLINE void raise(const Problem& p, F max, F other_max) {
     if constexpr (K == Kind::kDivergence) {

@@ -1,4 +1,4 @@
-"""The linear loss's loop: for each chunk of rows, one GEMM, the fused kernel, and two more GEMMs."""
+"""The linear loss in chunks of rows: for each, one GEMM, the fused kernel, and two more GEMMs."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._backends import choose, obstacle_in, reference, needs_plain_torch
+from ._backends import choose, needs_plain_torch, obstacle_in, reference
 from ._backends.operators import Scalars
 from ._chunks import default_rows
 from ._cross_entropy import cross_entropy

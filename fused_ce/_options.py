@@ -151,7 +151,9 @@ def statistics_dtype(logits: Tensor) -> torch.dtype:
 def on_device(number: float | Tensor, like: Tensor) -> Tensor:
     """A 0-d tensor in the statistics' dtype. A number is filled in, so the host never waits."""
     if isinstance(number, Tensor):
-        return number.reshape(()).to(like.device, statistics_dtype(like))
+        return (number.reshape(()) if number.dim() else number).to(
+            like.device, statistics_dtype(like)
+        )
     return torch.full((), number, dtype=statistics_dtype(like), device=like.device)
 
 

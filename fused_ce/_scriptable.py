@@ -1,4 +1,4 @@
-"""What `torch.jit.script` compiles in place of the loss, so that a saved script needs only torch."""
+"""What `torch.jit.script` compiles in place of the loss, so a saved script needs only torch."""
 
 import torch
 import torch.nn.functional as F

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._backends import unfused, needs_plain_torch
+from ._backends import needs_plain_torch, unfused
 from ._backends.operators import OPERATORS, Scalars
 from ._options import check_integer, statistics_dtype
 

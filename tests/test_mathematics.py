@@ -1,6 +1,5 @@
 """The identities in docs/mathematics.md."""
 
-import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close

@@ -3,7 +3,7 @@
 #include <new>
 
 #include "cpu/planes.h"
-#include "cpu/rows.h"
+#include "cpu/short_rows.h"
 
 namespace fused_ce::cpu {
 namespace {
@@ -33,7 +33,8 @@ Stats<float> merge_partials(const Problem& p, const Partial* partials, int row) 
   return running.stats;
 }
 
-Exponentials exponentials_in(float* scratch, int classes) {
+Exponentials exponentials_in(float* scratch, int row, int classes) {
+  scratch += row * scratch_floats(classes);
   return {scratch, scratch + classes + kLanes};
 }
 
@@ -55,7 +56,7 @@ void write_gradient(Positions<K, T>& positions, int begin, int end, float* scrat
     if (!lane<int>(group.active, i)) {
       std::memset(out + begin, 0, (end - begin) * sizeof(T));
     } else if (K == Kind::kPlain && scratch) {
-      row.write_gradient(spread_lane(group, i), out, exponentials_in(scratch, p.classes),
+      row.write_gradient(spread_lane(group, i), out, exponentials_in(scratch, i, p.classes),
                          row.logits + p.logits.inner_stride);
     } else {
       row.write_gradient(spread_lane(group, i), out, begin, end);
@@ -76,6 +77,11 @@ Totals<double> forward(const Problem& shared, Batch batch, const Partial* partia
   Place place = positions.place;
   if (p.logits.class_stride != 1) {
     Planes<K, T>(p, place).measure(batch.count, running);
+  } else if (has_short_rows<K>(p)) {
+    for (int g = 0; g * kLanes < batch.count; ++g, place.inner += kLanes) {
+      const int rows = batch.count - g * kLanes;
+      measure_short_rows<K, T>(p, place, rows, positions.labels[g].kept, running[g].stats);
+    }
   } else {
     for (int i = 0; i < batch.count; ++i, ++place.inner) {
       if (!positions.is_read(i)) continue;
@@ -84,7 +90,8 @@ Totals<double> forward(const Problem& shared, Batch batch, const Partial* partia
       if (partials) {
         set_lane<K>(group, i, merge_partials<K>(shared, partials, i));
       } else if (K == Kind::kPlain && scratch) {
-        set_lane<K>(group, i, row.template measure_all<true>(exponentials_in(scratch, p.classes)));
+        set_lane<K>(group, i,
+                    row.template measure_all<true>(exponentials_in(scratch, i, p.classes)));
       } else {
         set_lane<K>(group, i, row.template measure_all<false>());
       }

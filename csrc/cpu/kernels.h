@@ -15,6 +15,10 @@ constexpr int kMaxBatch = 512;
 // A row is always summed in these pieces, so its result does not depend on how work is shared out.
 constexpr int kSegment = 16384;
 
+// Rows of up to this many vectors have a faster path, which keeps no exponentials.
+constexpr int kShortRowVectors = 32;
+constexpr int kLongestShortRow = 16 * kShortRowVectors;
+
 // The statistics of one segment, opaque to the scheduler.
 struct Partial {
   alignas(4) char bytes[32];
@@ -24,7 +28,7 @@ struct Kernels {
   // One segment of one row, for when rows are too few to occupy the threads.
   void (*measure)(const Problem&, int64_t position, int segment, Partial* out);
   // Writes the outputs, and the gradient if the problem has one. Reads the batch's `partials` if
-  // given, else the logits. `scratch` may be null, or holds scratch_floats() for this thread.
+  // given, else the logits. `scratch` may be null, or holds scratch_floats() for each row.
   Totals<double> (*forward)(const Problem&, Batch, const Partial* partials, float* scratch);
   // The gradient of columns [begin, end).
   void (*backward)(const Problem&, Batch, int begin, int end);

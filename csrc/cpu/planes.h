@@ -19,9 +19,15 @@ struct Planes {
   FCE_INLINE Planes(const Problem& p, const Place& place)
       : p(p), logits(place.in<T>(p.logits)), other_offset(place.offset(p.other)) {}
 
+  // How far to prefetch: a tile of planes on, and from the last planes into the next batch.
+  FCE_INLINE int64_t ahead(int column, const Operand& operand) const {
+    if (column + kTile < p.classes) return kTile * operand.class_stride;
+    return kMaxBatch - (p.classes > kTile ? p.classes - kTile : 0) * operand.class_stride;
+  }
+
   FCE_INLINE Element<Vec> element(int column, int offset, int count) const {
     const T* from = logits + column * p.logits.class_stride + offset;
-    __builtin_prefetch(from + kTile * p.logits.class_stride, 0, 2);
+    __builtin_prefetch(from + ahead(column, p.logits), 0, 2);
     Element<Vec> out[1];
     make_elements<K>(
         p, {load(from, count)},
@@ -56,6 +62,7 @@ struct Planes {
       T* plane = out + column * p.gradient.class_stride;
       for_each_vector(positions, [&](int group, int offset, int count) FCE_LAMBDA {
         const Slope<Vec>& slope = slopes[group];
+        __builtin_prefetch(plane + offset + ahead(column, p.gradient), 1, 2);
         const Vec g = gradient_of<K>(p, slope, element(column, offset, count), IntVec{} + column);
         store(plane + offset, slope.active != 0 ? g : Vec{}, count);
       });

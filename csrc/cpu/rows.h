@@ -42,6 +42,12 @@ struct Row {
     for (size_t byte = 0; byte < Count * sizeof(T); byte += 64) {
       __builtin_prefetch(reinterpret_cast<const char*>(logits + column) + kPrefetchBytes + byte);
     }
+    if (!has_other<K>(p)) return;
+    const int width = bytes_of(p.other.dtype);
+    const char* other = static_cast<const char*>(p.other.data) + (other_offset + column) * width;
+    FCE_UNROLL
+    for (int byte = 0; byte < Count * 4; byte += 64)
+      __builtin_prefetch(other + kPrefetchBytes + byte);
   }
 
   // Segments start with their partial tile, so that a short row never rescales its sums.
@@ -60,15 +66,12 @@ struct Row {
     prefetch<kLanes>(begin);
     for_each_vector(lead, [&](int i, int offset, int count) FCE_LAMBDA {
       const Element<Vec> e = first[i] = element(begin + offset, count);
-      const auto or_else = [&](Vec v, float fill) FCE_LAMBDA {
-        return count == kLanes ? v : lane_numbers() < count ? v : splat<Vec>(fill);
-      };
-      s.max = Math<Vec>::max(s.max, or_else(e.u, kLowest));
+      s.max = Math<Vec>::max(s.max, first_lanes(e.u, count, kLowest));
       if constexpr (K == Kind::kDivergence) {
-        s.other_max = Math<Vec>::max(s.other_max, or_else(e.other, kLowest));
+        s.other_max = Math<Vec>::max(s.other_max, first_lanes(e.other, count, kLowest));
       }
       if constexpr (K == Kind::kToken) {
-        track_peak(s, or_else(e.x, -kInfinity), lane_numbers() + (begin + offset));
+        track_peak(s, first_lanes(e.x, count, -kInfinity), lane_numbers() + (begin + offset));
       }
     });
     s.max = max_of_lanes(s.max);
@@ -78,7 +81,7 @@ struct Row {
       keep(begin + offset, sums);
       FCE_UNROLL
       for (int slot = 0; slot < kSlots<K>; ++slot) {
-        if (count < kLanes) sums.at[slot] = lane_numbers() < count ? sums.at[slot] : Vec{};
+        sums.at[slot] = first_lanes(sums.at[slot], count, 0.f);
       }
       add<K>(s.sums, sums);
     });
@@ -132,12 +135,41 @@ struct Row {
     }
   }
 
+  // Calls write_others, which treats the target as any other class, then puts the target right.
+  // That one is computed first, since the gradient may overwrite the logits.
+  template <class WriteOthers>
+  FCE_INLINE void around_target(const Slope<Vec>& slope, T* out, int begin, int end,
+                                WriteOthers write_others) const {
+    const int column = slope.column[0];
+    const bool here = column >= begin && column < end;
+    const Vec g = here ? gradient_of<K>(p, slope, element(column, 1), slope.column) : Vec{};
+    write_others();
+    if (here) store(out + column, g, 1);
+  }
+
+  template <bool Hit>
+  FCE_INLINE void write_vector(const Slope<Vec>& slope, T* out, int column, int count) const {
+    const Element<Vec> e = element(column, count);
+    store(out + column, gradient_of<K, Hit>(p, slope, e, lane_numbers() + column), count);
+  }
+
   FCE_INLINE void write_gradient(const Slope<Vec>& slope, T* out, int begin, int end) const {
-    for_each_vector(end - begin, [&](int, int offset, int count) FCE_LAMBDA {
-      const int column = begin + offset;
-      prefetch<1>(column);
-      const Vec g = gradient_of<K>(p, slope, element(column, count), lane_numbers() + column);
-      store(out + column, g, count);
+    if (end - begin < 2 * kTile) {
+      prefetch<1>(begin);
+      return for_each_vector(end - begin, [&](int, int offset, int count) FCE_LAMBDA {
+        write_vector<true>(slope, out, begin + offset, count);
+      });
+    }
+    around_target(slope, out, begin, end, [&]() FCE_LAMBDA {
+      int column = begin;
+      for (; column + kTile <= end; column += kTile) {
+        prefetch<kTile>(column);
+        FCE_UNROLL
+        for (int i = 0; i < kTile; i += kLanes) write_vector<false>(slope, out, column + i, kLanes);
+      }
+      for_each_vector(end - column, [&](int, int offset, int count) FCE_LAMBDA {
+        write_vector<false>(slope, out, column + offset, count);
+      });
     });
   }
 
@@ -151,18 +183,18 @@ struct Row {
         max = kept.maxima[-1];
         factor = slope.soft * decay(p, max - slope.max);
       }
+      for (int i = 0; i < length; i += 64 / sizeof(T)) __builtin_prefetch(next + start + i, 0, 2);
       for_each_vector(length, [&](int, int offset, int count) FCE_LAMBDA {
-        const int column = start + offset;
-        __builtin_prefetch(next + column, 0, 2);
-        const Vec g = with_hit(slope, load(kept.values + column) * factor, lane_numbers() + column);
-        store(out + column, g, count);
+        store(out + start + offset, load(kept.values + start + offset) * factor, count);
       });
     };
-    for (int begin = 0; begin < p.classes; begin += kSegment) {
-      const int end = at_most(begin + kSegment, p.classes), lead = lead_of(end - begin);
-      write_tile(begin, lead);
-      for (int column = begin + lead; column < end; column += kTile) write_tile(column, kTile);
-    }
+    around_target(slope, out, 0, p.classes, [&]() FCE_LAMBDA {
+      for (int begin = 0; begin < p.classes; begin += kSegment) {
+        const int end = at_most(begin + kSegment, p.classes), lead = lead_of(end - begin);
+        write_tile(begin, lead);
+        for (int column = begin + lead; column < end; column += kTile) write_tile(column, kTile);
+      }
+    });
   }
 };
 

@@ -32,8 +32,8 @@ class Schedule {
   Totals<double> forward() const {
     if (segments_ > 1) return forward_by_segments();
     const bool keeps_exponentials = p_.gradient.data && p_.kind == Kind::kPlain &&
-                                    p_.logits.class_stride == 1 && batch_size_ == 1;
-    const int64_t floats = keeps_exponentials ? scratch_floats(p_.classes) : 0;
+                                    p_.logits.class_stride == 1 && p_.classes > kLongestShortRow;
+    const int64_t floats = keeps_exponentials ? batch_size_ * scratch_floats(p_.classes) : 0;
     const std::unique_ptr<float[]> scratch(floats ? new float[floats * threads_] : nullptr);
     std::vector<Totals<double>> parts(batches_);
     run(batches_, [&](int64_t i, int64_t thread) {
@@ -110,7 +110,7 @@ inline void ask_for_huge_pages(const Problem& p) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
   if (!p.gradient.data || p.gradient.data == p.logits.data) return;
-  const uintptr_t bytes = p.positions * p.classes * (p.gradient.dtype == DType::kFloat32 ? 4 : 2);
+  const uintptr_t bytes = p.positions * p.classes * bytes_of(p.gradient.dtype);
   const uintptr_t start = reinterpret_cast<uintptr_t>(p.gradient.data);
   const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + bytes) & -kHugePage;
   if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);

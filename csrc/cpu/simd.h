@@ -99,10 +99,10 @@ FCE_INLINE Vec widen(BFloat16, ShortVec bits) {
 #endif
 }
 
-// Rounds to nearest, ties to even. The carry could turn a NaN into a number, so NaN skips it.
+// Rounds to nearest. Ties go away from zero, which saves three instructions over ties to even.
+// The carry could turn a NaN into a number, so a NaN gets all its bits set.
 FCE_INLINE ShortVec narrow(BFloat16, Vec value) {
-  const Bits bits = Bits(value);
-  const Bits rounded = (value == value ? bits + 0x7fff + ((bits >> 16) & 1) : bits) >> 16;
+  const Bits rounded = ((Bits(value) + 0x8000) | Bits(value != value)) >> 16;
 #if defined(__AVX2__) && !defined(__AVX512F__)
   const __m256i words = __m256i(rounded);
   return ShortVec(
@@ -165,21 +165,40 @@ FCE_INLINE bool any_greater(Vec a, Vec b) {
 #endif
 }
 
-template <int Distance, size_t... Lane>
-FCE_INLINE Vec swap_lanes(Vec v, std::index_sequence<Lane...>) {
+// Keeps the first `count` lanes, and fills the rest.
+FCE_INLINE Vec first_lanes(Vec v, int count, float fill) {
+  return count == kLanes ? v : lane_numbers() < count ? v : fill - Vec{};
+}
+
+// Lane i comes from lane i ^ Flip: of `b` where i has the bit Side, else of `a`.
+template <int Flip, int Side, size_t... Lane>
+FCE_INLINE Vec mix_lanes(Vec a, Vec b, std::index_sequence<Lane...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(v, v, (Lane ^ Distance)...);
+  return __builtin_shufflevector(a, b, ((Lane ^ Flip) + (Lane & Side ? kLanes : 0))...);
 #else
-  return __builtin_shuffle(v, IntVec{(Lane ^ Distance)...});
+  return __builtin_shuffle(a, b, IntVec{(Lane ^ Flip) + (Lane & Side ? kLanes : 0)...});
 #endif
 }
+constexpr std::make_index_sequence<kLanes> kEveryLane;
 
 // Combines all lanes, and leaves the result in each.
 template <int Distance = kLanes / 2, class Combine>
 FCE_INLINE Vec across_lanes(Vec v, Combine combine) {
-  v = combine(v, swap_lanes<Distance>(v, std::make_index_sequence<kLanes>{}));
+  v = combine(v, mix_lanes<Distance, 0>(v, v, kEveryLane));
   if constexpr (Distance > 1) return across_lanes<Distance / 2>(v, combine);
   return v;
+}
+
+// Combines the lanes of v[i] into lane i of the result, halving the vectors at each step.
+template <int Distance = kLanes / 2, class Combine>
+FCE_INLINE Vec across_each(Vec* v, Combine combine) {
+  FCE_UNROLL
+  for (int i = 0; i < Distance; ++i) {
+    v[i] = combine(mix_lanes<0, Distance>(v[i], v[i + Distance], kEveryLane),
+                   mix_lanes<Distance, Distance>(v[i], v[i + Distance], kEveryLane));
+  }
+  if constexpr (Distance > 1) return across_each<Distance / 2>(v, combine);
+  return v[0];
 }
 
 }  // namespace

@@ -72,10 +72,8 @@ FCE_INLINE int head_of(const T* address) {
   return (-skew_of(address) & 15) / int(sizeof(T));
 }
 
-// Cuts 16 bytes out of the two aligned vectors around them; the caller must own those too.
-FCE_INLINE uint4 load16_skewed(const void* from, int skew) {
-  const char* aligned = static_cast<const char*>(from) - skew;
-  const uint4 low = load16(aligned), high = load16(aligned + 16);
+// The 16 bytes that start `skew` bytes into a pair of vectors.
+FCE_INLINE uint4 realign(uint4 low, uint4 high, int skew) {
   uint32_t w[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
   // Selects, since a run-time index would move the array to local memory.
   FCE_UNROLL
@@ -87,7 +85,8 @@ FCE_INLINE uint4 load16_skewed(const void* from, int skew) {
           funnel_shift(w[2], w[3], bits), funnel_shift(w[3], w[4], bits)};
 }
 
-// N adjacent elements of an operand whose alignment the row was not cut for.
+// N adjacent elements of an operand whose alignment the row was not cut for. Whole vectors are cut
+// out of the aligned ones around them, so the caller must own those too.
 template <int N, class T>
 FCE_INLINE void load_floats(const T* from, float* out) {
   if constexpr (N < kWidth<T>) {
@@ -95,9 +94,11 @@ FCE_INLINE void load_floats(const T* from, float* out) {
     for (int i = 0; i < N; ++i) out[i] = widen(from[i]);
   } else {
     const int skew = skew_of(from);
+    const char* aligned = reinterpret_cast<const char*>(from) - skew;
     FCE_UNROLL
-    for (int i = 0; i < N; i += kWidth<T>) {
-      unpack<T>(skew ? load16_skewed(from + i, skew) : load16(from + i), out + i);
+    for (int i = 0; i < N; i += kWidth<T>, aligned += 16) {
+      const uint4 low = load16(aligned);
+      unpack<T>(skew ? realign(low, load16(aligned + 16), skew) : low, out + i);
     }
   }
 }

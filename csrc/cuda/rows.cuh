@@ -29,7 +29,7 @@ class Row {
     body_ = slice_.begin + head_of((P == Pass::kForward ? logits_ : gradient_) + slice_.begin);
     skew_ = P == Pass::kForward ? 0 : skew_of(logits_ + body_);
     // A skewed load reaches up to one vector to either side, which must stay inside the row.
-    const bool skewed = skew_ || (has_other() && skew_of(other_at(body_))) ||
+    const bool skewed = skew_ || (has_other<K>(p_) && skew_of(other_at(body_))) ||
                         (is_dense<K>(p_) && p_.weight && skew_of(weight_at(body_)));
     if (skewed) body_ += V;
     if (body_ > slice_.end) body_ = slice_.end;
@@ -52,7 +52,7 @@ class Row {
     absorb_singles(slice_.begin, body_);
     for (int first = lane_; first < vectors_; first += kInFlight * group_) {
       for_each_vector<false>(first, [&](int vector, uint4 raw) {
-        if (vector < stashed_) stash_[vector] = raw;
+        if (P == Pass::kTwoPass && vector < stashed_) stash_[vector] = raw;
         Element<float> elements[V];
         read_vector(raw, column_of(vector), elements);
         running.absorb(p_, elements, column_of(vector));
@@ -76,9 +76,10 @@ class Row {
     };
     write_singles(slice_.begin, body_);
     write_singles(column_of(vectors_), slice_.end);
+    uint4* const sink = reinterpret_cast<uint4*>(gradient_ + body_);
     if (!slope.active) {
       for (int vector = lane_; vector < vectors_; vector += group_) {
-        stream16(gradient_ + column_of(vector), uint4{});
+        stream16(sink + vector, uint4{});
       }
       return;
     }
@@ -94,7 +95,7 @@ class Row {
         FCE_UNROLL
         for (int i = 0; i < V; ++i) out[i] = gradient_of<K, false>(p_, slope, elements[i], 0);
       }
-      stream16(gradient_ + column, pack<T>(out));
+      stream16(sink + vector, pack<T>(out));
     };
     const int step = kInFlight * group_;
     if constexpr (P == Pass::kTwoPass) {
@@ -123,13 +124,15 @@ class Row {
 
   FCE_INLINE int column_of(int vector) const { return body_ + vector * V; }
 
-  FCE_INLINE bool has_other() const {
-    return K == Kind::kDivergence || (K == Kind::kGeneral && p_.other.data);
+  // The aligned 16 bytes in which a vector of logits starts. A 32-bit offset saves registers.
+  FCE_INLINE uint4 load_around(int vector) const {
+    return load16(reinterpret_cast<const char*>(logits_) +
+                  (unsigned(column_of(vector)) * unsigned(sizeof(T)) - skew_));
   }
 
   FCE_INLINE const void* other_at(int column) const {
-    const int bytes = p_.other.dtype == DType::kFloat32 ? 4 : 2;
-    return static_cast<const char*>(p_.other.data) + (other_offset_ + column) * bytes;
+    return static_cast<const char*>(p_.other.data) +
+           (other_offset_ + column) * bytes_of(p_.other.dtype);
   }
 
   FCE_INLINE const float* weight_at(int column) const {
@@ -162,18 +165,23 @@ class Row {
   template <bool FromStash, class Use>
   FCE_INLINE void for_each_vector(int first, Use use) const {
     uint4 raw[kInFlight];
-    const auto load_all = [&](auto load) {
+    FCE_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      const int vector = first + i * group_;
+      if (vector >= vectors_) continue;
+      if (FromStash && vector < stashed_) raw[i] = stash_[vector];
+      else raw[i] = load_around(vector);
+      if (has_other<K>(p_)) prefetch(other_at(column_of(vector)));
+    }
+    if (skew_) {
+      // The next lane has just asked for the other half, so it comes from the L1 cache.
       FCE_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         const int vector = first + i * group_;
-        if (vector >= vectors_) continue;
-        if (FromStash && vector < stashed_) raw[i] = stash_[vector];
-        else raw[i] = load(logits_ + column_of(vector));
-        if (has_other()) prefetch(other_at(column_of(vector)));
+        if (vector >= vectors_ || (FromStash && vector < stashed_)) continue;
+        raw[i] = realign(raw[i], load_around(vector + 1), skew_);
       }
-    };
-    if (skew_) load_all([&](const T* from) { return load16_skewed(from, skew_); });
-    else load_all([](const T* from) { return load16(from); });
+    }
     FCE_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
       if (first + i * group_ < vectors_) use(first + i * group_, raw[i]);

@@ -14,7 +14,7 @@ constexpr int kWarp = 32;
 constexpr int kMaxThreads = 1024;
 constexpr int kSmallBlock = 128;     // the block, unless one row has a block to itself
 constexpr int kMaxSlices = kWarp;    // one warp merges a position's slices
-constexpr int kStaticShared = 2048;  // an upper bound for any kernel's own arrays
+constexpr int kStaticShared = 3072;  // covers any kernel's own arrays, and the system's 1 KiB
 constexpr int kMaxStagedClasses = 32;
 
 // The kinds that read a second operand need more than the 64 registers that 1024 threads leave.
