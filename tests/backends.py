@@ -3,11 +3,14 @@
 import collections
 import contextlib
 import importlib.util
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils.cpp_extension import CUDA_HOME
 
 import fused_ce
 from fused_ce._backends import native
@@ -36,6 +39,12 @@ def skip_unless_present(variant):
         pytest.skip("Triton is not installed")
     if variant == "triton-interpreted" and torch.cuda.is_available():
         pytest.skip("this process compiles Triton kernels for the GPU")
+
+
+def skip_unless_cuda_can_be_built():
+    can = torch.version.cuda and CUDA_HOME and Path(CUDA_HOME, "bin/nvcc").exists()
+    if not can and os.environ.get("FUSED_CE_REQUIRE_CUDA") != "1":
+        pytest.skip("needs nvcc and a CUDA build of torch")
 
 
 @dataclass

@@ -14,7 +14,7 @@ import fused_ce
 from fused_ce import _backends, cross_entropy, explain, use_backend
 from fused_ce._backends import native
 
-from .backends import operators_run
+from .backends import operators_run, skip_unless_cuda_can_be_built
 
 X, T = torch.randn(3, 4), torch.tensor([0, 3, 1])
 
@@ -94,8 +94,8 @@ def test_a_gpu_falls_back_in_order_and_warns_once(monkeypatch, lost, chosen):
     assert len(warned) == 1
 
 
-@pytest.mark.skipif(not os.environ.get("FUSED_CE_REQUIRE_CUDA"), reason="no CUDA build is required")
 def test_the_cuda_library_loads_and_a_gpu_that_it_cannot_use_gets_a_cure(monkeypatch):
+    skip_unless_cuda_can_be_built()
     assert native.load("cuda") is None
     assert torch._C._dispatch_has_kernel_for_dispatch_key("fused_ce::cuda_forward", "CUDA")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (13, 0))
