@@ -55,17 +55,19 @@ def main() -> None:
         "copy_bytes_per_second": copy_bandwidth(device),
     }
     results: list[report.Run] = []
-    for case in (progress := tqdm(cases, unit="case")):
-        progress.set_description(case.name)
-        results.append(run_case(case, device, options.rounds))
-        report.save(run | {"cases": results}, options.out)  # so that a run cut short is not lost
-    if "parallel" in chosen:
-        results.append(parallel.run(options.rounds))
     run["cases"] = results
-    report.save(run, options.out)
-    print(report.table(run))
-    report.plot(run, options.out.with_suffix(".png"))
-    print(f"\nWrote {options.out} and {options.out.with_suffix('.png')}")
+    try:
+        for case in (progress := tqdm(cases, unit="case")):
+            progress.set_description(case.name)
+            results.append(run_case(case, device, options.rounds))
+            report.save(run, options.out)  # so that even a killed run is not lost
+        if "parallel" in chosen:
+            results.append(parallel.run(options.rounds))
+    finally:
+        report.save(run, options.out)
+        print(report.table(run))
+        report.plot(run, options.out.with_suffix(".png"))
+        print(f"\nWrote {options.out} and {options.out.with_suffix('.png')}")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from .contenders import Contenders, Loss, linear_peers, loss_peers, ours, stock
 from .measure import Case, Inputs
 
 FP32, BF16 = torch.float32, torch.bfloat16
+VOCABULARIES = (128256, 50257, 32000, 262144)
 SHAPES = {
     "cpu": [
         *[(128, 10, FP32), (65536, 10, FP32), (256, 1000, FP32), (16384, 1000, FP32)],
@@ -22,13 +23,10 @@ SHAPES = {
         *[(2, 128256, BF16), (512, 128256, BF16), (1, 262144, FP32), (256, 262144, BF16)],
     ],
     "cuda": [
-        *[(128, 10, FP32), (1 << 22, 10, FP32), (256, 1000, BF16), (1 << 18, 1000, BF16)],
+        *[(8192, classes, BF16) for classes in VOCABULARIES],  # first, in case a run is cut short
         *[(32768, classes, BF16) for classes in (256, 1024, 4096)],
-        *[
-            (rows, classes, BF16)
-            for classes in (32000, 50257, 128256, 262144)
-            for rows in (8, 8192)
-        ],
+        *[(128, 10, FP32), (1 << 22, 10, FP32), (256, 1000, BF16), (1 << 18, 1000, BF16)],
+        *[(8, classes, BF16) for classes in VOCABULARIES],
     ],
 }
 
@@ -194,4 +192,4 @@ def scaling(device: torch.device) -> Iterator[Case]:
         yield logits_case("scaling", shape, FP32, device, F.cross_entropy, contenders)
 
 
-SUITES = {suite.__name__: suite for suite in (quick, loss, layouts, language, linear, scaling)}
+SUITES = {suite.__name__: suite for suite in (quick, loss, linear, layouts, language, scaling)}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -35,15 +36,17 @@ class Case:
     in_lockstep: bool = False  # ranks must make the same calls, so nothing adapts to the clock
 
 
-def seconds(action: Callable[[], Any], calls: int, device: torch.device) -> float:
-    """Per call. On a GPU this is the device's time, with the host given a head start."""
+def seconds(
+    action: Callable[[], Any], calls: int, device: torch.device, head_start: bool = True
+) -> float:
+    """Per call. With a head start for the host, a GPU's time leaves out Python's."""
     if device.type == "cpu":
         start = time.perf_counter()
         for _ in range(calls):
             action()
         return (time.perf_counter() - start) / calls
     begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(1_000_000 * calls)
+    torch.cuda._sleep(1_000_000 * calls * head_start)
     begin.record()
     for _ in range(calls):
         action()
@@ -59,6 +62,7 @@ def peak_bytes(action: Callable[[], Any], device: torch.device) -> int:
         before = torch.cuda.memory_allocated()
         action()
         return torch.cuda.max_memory_allocated() - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         action()
     assert profile.kineto_results is not None
@@ -110,7 +114,8 @@ def run_case(case: Case, device: torch.device, rounds: int) -> dict[str, Any]:
     inputs = case.make_inputs()
     expected = case.expected(inputs)
     # Inputs that would stay in cache take turns with copies.
-    count = min(64, -(-_CACHE_BYTES // inputs[0].nbytes)) if case.bound_by_memory else 1
+    most = 64 if device.type == "cpu" else 256
+    count = min(most, -(-_CACHE_BYTES // inputs[0].nbytes)) if case.bound_by_memory else 1
     copies = [inputs, *(_clone(inputs) for _ in range(0 if case.in_lockstep else count - 1))]
     results: dict[str, dict[str, Any]] = {}
     timed = []
@@ -129,6 +134,8 @@ def run_case(case: Case, device: torch.device, rounds: int) -> dict[str, Any]:
             actions = {"step_ms": runner.step}
             if case.bound_by_memory and contender.passes == 3 and not contender.is_floor:
                 actions["forward_ms"] = runner.forward
+            if device.type == "cuda":
+                actions["wall_ms"] = runner.step
             for key, action in actions.items():
                 calls = 1
                 if case.bound_by_memory and not case.in_lockstep:
@@ -136,10 +143,10 @@ def run_case(case: Case, device: torch.device, rounds: int) -> dict[str, Any]:
                     calls = min(
                         int(_SAMPLE_SECONDS / once) + 1, 500 if device.type == "cpu" else 10
                     )
-                timed.append((results[name].setdefault(key, []), action, calls))
+                timed.append((results[name].setdefault(key, []), action, calls, key != "wall_ms"))
     for _ in range(rounds if case.bound_by_memory else (rounds + 2) // 3):
-        for samples, action, calls in timed:
-            samples.append(round(1000 * seconds(action, calls, device), 5))
+        for samples, action, calls, head_start in timed:
+            samples.append(round(1000 * seconds(action, calls, device, head_start), 5))
     # A second operand of the logits' shape is read in forward and again in backward.
     others = sum(t.nbytes for t in inputs[1:] if t.shape == inputs[0].shape)
     sizes = {"logits_bytes": inputs[0].nbytes if case.bound_by_memory else 0, "other_bytes": others}

@@ -80,6 +80,7 @@ def _row(case: dict[str, Any], result: dict[str, Any], copy_rate: float) -> list
         *cells,
         f"{result['peak_bytes'] / 2**20:.1f}",
         f"{baseline / step:.2f}×" if baseline else "",
+        *([f"{statistics.median(result['wall_ms']):.4g}"] if "wall_ms" in result else []),
     ]
 
 
@@ -88,6 +89,8 @@ def table(run: Run) -> str:
     lines = [", ".join(f"{key}: {value}" for key, value in run["environment"].items())]
     lines.append(f"Copy bandwidth: {copy_rate / 1e9:.1f} GB/s. A step is forward plus backward.")
     header = "fwd ms|GB/s|of copy|step ms|spread|GB/s|of copy|tokens/s|peak MiB|speed-up".split("|")  # noqa: SIM905
+    if any("wall_ms" in result for case in run["cases"] for result in case["results"].values()):
+        header.append("wall ms")
     for case in run["cases"]:
         lines += [
             "",

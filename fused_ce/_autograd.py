@@ -119,7 +119,7 @@ class Sweep(torch.autograd.Function):
         ctx.save_for_backward(logits, target, other, weight, divisor, stats)
         ctx.plan = plan
         # Not saved with the rest: the first backward gives it away, and a second must not find it.
-        ctx.written = None if guess is None else (gradient, guess)
+        ctx.written = gradient, guess
         if prediction is not None:
             return value, prediction
         return value if dtype == torch.float32 else value.to(dtype)
@@ -141,10 +141,10 @@ class Sweep(torch.autograd.Function):
             wanted = (False, False, True, False, False)
             other_gradient = differentiate(composed, inputs, wanted, upstream)[2]
         if other_gradient is None or ctx.needs_input_grad[0]:
-            if ctx.written is None:
-                gradient = gradient_buffer(logits, inplace)
-            else:
-                (gradient, guess), ctx.written = ctx.written, None
+            (gradient, guess), ctx.written = ctx.written, (None, None)
+            # A saved-tensor hook, as for offloading, may return the logits in another layout.
+            if gradient is None or (gradient.stride(-1) == 1) != (logits.stride(-1) == 1):
+                gradient, guess = gradient_buffer(logits, inplace), None
             if shape or dtype != torch.float32:
                 upstream = upstream.float().contiguous()
             OPERATORS[backend].backward(*inputs, upstream, gradient, stats, guess, *scalars)

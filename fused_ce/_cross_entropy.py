@@ -235,11 +235,11 @@ class _TracedThroughApply(type(Sweep)):  # type: ignore[misc]
 class FusedCrossEntropyFunction(Sweep, metaclass=_TracedThroughApply):
     """The autograd function behind the loss. `apply` takes the arguments of `cross_entropy`."""
 
-    apply = staticmethod(cross_entropy)  # type: ignore[assignment]
+    apply = staticmethod(cross_entropy)
 
 
 # Function.apply adds only support for torch.func, which never gets this far, and costs 6 µs.
-_apply = super(torch.autograd.Function, FusedCrossEntropyFunction).apply  # type: ignore[misc]
+_apply: Any = super(torch.autograd.Function, FusedCrossEntropyFunction).apply
 
 
 def explain(input: Tensor, target: Tensor, **options: Any) -> Explanation:

@@ -74,7 +74,7 @@ class LinearSweep(torch.autograd.Function):
             _shards.refuse_higher_order()
         elif needs_torch_operations(upstream):
             gradients = differentiate(
-                lambda *parts: _composed(Head(*parts, *head[3:]), divisor, plan),
+                lambda *parts: _composed(Head._make(parts + head[3:]), divisor, plan),
                 head[:3], plan.wanted, upstream,
             )  # fmt: skip
             return *gradients, None, None, None, None
@@ -100,8 +100,17 @@ class LinearSweep(torch.autograd.Function):
             total = sums[sum(plan.wanted[:i])].to(factor.dtype)
             if i == 0 and plan.shard is not None:
                 dist.all_reduce(total, group=plan.shard.group)
-            gradients.append((total * factor if compiling else total.mul_(factor)).to(tensor.dtype))
+            gradients.append(_scaled(total, factor, tensor.dtype))
         return *gradients, None, None, None, None
+
+
+def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """May overwrite `total`."""
+    if torch.compiler.is_compiling():
+        return (total * factor).to(dtype)
+    if total.is_cuda and total.dtype != dtype:  # one pass; the CPU would add a temporary
+        return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
+    return total.mul_(factor).to(dtype)
 
 
 def _composed(head: Head, divisor: Tensor | None, plan: LinearPlan) -> Tensor:

@@ -29,6 +29,11 @@ def params(names):
     return [pytest.param(name, marks=[pytest.mark.gpu] * (name in GPU)) for name in names]
 
 
+def off_the_gpu(fixture, names):
+    """Narrows a backend fixture, for tests that only make sense on the host."""
+    return pytest.mark.parametrize(fixture, [n for n in names if n not in GPU], indirect=True)
+
+
 def skip_unless_present(variant):
     """Only for what the machine lacks. A library that should have been built fails the test."""
     if variant in GPU and not torch.cuda.is_available():

@@ -7,6 +7,7 @@ import functools
 import itertools
 import re
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +36,12 @@ class Instruction:
 def dump(*arguments):
     environment = {"NVDISASM_PATH": str(TOOLS)}
     return subprocess.check_output([TOOLS / "cuobjdump", *arguments], env=environment, text=True)
+
+
+def disassemble(cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(cubin)
+        return dump("-sass", file.name)
 
 
 def parse(text):
@@ -76,7 +83,7 @@ def loops(code):
 def path_lengths(body, exponentials):
     """Instructions issued in one trip round a loop, by the shortest and the longest path.
 
-    The shortest that computes all the exponentials is the usual one. The longest takes every option.
+    The shortest that computes every exponential is the usual one. The longest takes every option.
     """
     paths = {instruction.address: {} for instruction in body}  # exponentials so far -> both lengths
     paths[body[0].address][0] = (0, 0)

@@ -7,6 +7,7 @@ import torch
 
 from fused_ce import cross_entropy
 
+from .backends import EVERY, off_the_gpu
 from .oracle import DTYPES, assert_loss, check, composed, make_logits, make_target, wide
 
 INF, NAN = math.inf, math.nan
@@ -135,11 +136,10 @@ def test_each_kind_of_target_has_its_own_denominator(backend):
         assert loss.item() == pytest.approx(6 * math.log(3) / divisor, rel=1e-6)
 
 
+@off_the_gpu("backend", EVERY)  # there it ends the CUDA context, so test_gpu.py covers it
 @pytest.mark.parametrize("bad", [3, -1, 2**32])
 @pytest.mark.parametrize("options", [{}, {"reduction": "none"}, {"expected_grad": 1.0}])
 def test_a_bad_label_is_an_error(backend, bad, options):
-    if backend.device == "cuda":
-        pytest.skip("the assertion ends the process's use of the GPU; test_gpu.py covers it")
     error, words = IndexError, f"Target {bad} is out of bounds"
     if backend.name == "cuda_host":
         error, words = RuntimeError, "device-side assert"

@@ -75,9 +75,12 @@ def test_tensors_on_a_device_that_is_not_current(gpu):
     assert torch.cuda.current_device() == 0
 
 
+@pytest.mark.xdist_group("large")
+@pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_properties(0).total_memory < 20 << 30,
+    reason="needs a GPU with 20 GiB",
+)
 def test_more_than_two_billion_logits(gpu):
-    if torch.cuda.mem_get_info()[0] < 10 << 30:
-        pytest.skip("needs 10 GiB of GPU memory")
     x = torch.empty(16400, 131072, dtype=torch.bfloat16, device="cuda").normal_(0, 3)
     target = make_target(x)
 

@@ -64,7 +64,7 @@ def test_the_instruction_budget(architecture, kind, pass_):
 @pytest.mark.parametrize(
     ("target", "load", "store", "spill"),
     [
-        ("sm_90", r"ld\.global\S*\.v4\.b32", r"st\.global\S*\.v4\.b32", r"\.local"),
+        ("sm_90", r"LDG\S*\.128", r"STG\S*\.128", r"\bSTL\b"),
         ("gfx942", r"_load_dwordx4", r"_store_dwordx4", r"spill_count:\s+[1-9]"),
     ],
     ids=["sm_90", "gfx942"],

@@ -11,6 +11,7 @@ from fused_ce import _shards
 from fused_ce._backends.operators import OPERATORS, Scalars
 
 from . import backends
+from .backends import KERNELS, off_the_gpu
 from .oracle import (
     DTYPES,
     assert_loss,
@@ -92,9 +93,8 @@ def beside_a_guard_page(tensor, after):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("after", [True, False])
+@off_the_gpu("kernel", KERNELS)  # there, compute-sanitizer checks this
 def test_no_access_strays_past_a_tensor(kernel, dtype, after):
-    if kernel.device == "cuda":
-        pytest.skip("compute-sanitizer checks this on a GPU")
     inputs = [make_logits((3, classes), dtype) for classes in (1, 7, 37, 131, 2053)]
     for x in [*inputs, make_logits((2, 5, 37), dtype).transpose(1, 2)]:
         soft, weight = make_probabilities(x, -1, torch.float32), make_weight(x.shape[-1], x).float()

@@ -130,3 +130,9 @@ def test_a_second_backward_after_a_guess(kernel):
             (gradient,) = torch.autograd.grad(loss * factor, x, retain_graph=True)
             torch.testing.assert_close(gradient, unit * factor)
             gradient.zero_()
+
+
+def test_expected_grad_when_a_hook_changes_the_saved_layout(kernel):
+    x = make_logits((2, 5, 4, 4), device=kernel.device)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.contiguous(), lambda t: t):
+        check(x, make_target(x), expected_grad=1.0)

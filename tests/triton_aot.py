@@ -14,6 +14,8 @@ from triton.backends.compiler import GPUTarget
 import fused_ce
 from fused_ce._backends import triton as backend
 
+from .sass import disassemble
+
 TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
 
 
@@ -36,6 +38,7 @@ CALLS = {
     "two-pass": lambda: loss(logits(8, 50257), indices(8), expected_grad=1.0),
     "sliced": lambda: loss(logits(1, 50257, dtype=torch.float16), indices(1)),
     "extras": lambda: loss(logits(64, 1000), indices(64), torch.ones(1000).bfloat16(), **EXTRAS),
+    "ten": lambda: loss(logits(640, 10, dtype=torch.float32), indices(640)),
     "short": lambda: loss(logits(640, 10, dtype=torch.float32), torch.zeros(640, 10)),
     "one": lambda: loss(logits(1, 1), indices(1), ignore_index=2**40),
     "planes": lambda: loss(logits(4, 21, 32, 32), indices(4, 32, 32)),
@@ -49,6 +52,7 @@ def compile_all(target):
     driver = mock.Mock(**{"get_current_target.return_value": target})
     driver.get_current_device.return_value = 0
     triton.runtime.driver.set_active(driver)
+    torch.version.hip = "6.0" if target.backend == "hip" else None
     launch, compiled = backend._launch, []
 
     class WithoutRunning:
@@ -69,7 +73,10 @@ def compile_all(target):
     return found
 
 
+def machine_code(kernel):
+    return kernel.asm["amdgcn"] if "amdgcn" in kernel.asm else disassemble(kernel.asm["cubin"])
+
+
 if __name__ == "__main__":
     kernels = compile_all(TARGETS[sys.argv[1]])
-    language = "ptx" if sys.argv[1] == "sm_90" else "amdgcn"
-    json.dump({name: [k.asm[language] for k in each] for name, each in kernels.items()}, sys.stdout)
+    json.dump({name: list(map(machine_code, each)) for name, each in kernels.items()}, sys.stdout)

@@ -59,8 +59,9 @@ inline Shape choose_shape(const Problem& p, int element_bytes, Pass pass, const 
             : pass == Pass::kForward  ? tuning->forward_threads
             : pass == Pass::kBackward ? tuning->backward_threads
                                       : tuning->two_pass_threads;
-  s.group = std::min(s.group,
-                     with_kind(p.kind, [](auto k) { return kMaxRowThreads<decltype(k)::value>; }));
+  const int most = with_kind(p.kind, [](auto k) { return kMaxRowThreads<decltype(k)::value>; });
+  // Two blocks must fit, so that one loads while the other reduces. A stash leaves room for one.
+  s.group = std::min(s.group, most < kMaxThreads && pass != Pass::kTwoPass ? most / 2 : most);
   while ((1 << s.group_shift) < s.group) ++s.group_shift;
   s.threads = s.group > kWarp ? s.group : kSmallBlock;
   const int per_block = s.threads / s.group;

@@ -152,5 +152,5 @@ def fuse_lm_head(model: Any) -> Any:
     _fused_equivalent(name, inner.loss_function)
     head.__class__ = DeferringLinear
     if not hasattr(inner, "_fused_ce_head"):
-        inner.__class__ = _fused_class(type(inner))
+        inner.__class__ = _fused_class(inner.__class__)
     return model

@@ -13,6 +13,7 @@ from . import kernels
 
 INTERPRETED = not isinstance(kernels.sweep, triton.JITFunction)
 _MAX_SLICES = 32
+_SUM_BLOCK = 4096
 
 
 def why_not(device: torch.device) -> str | None:
@@ -23,7 +24,7 @@ def why_not(device: torch.device) -> str | None:
         # Triton builds its launcher at run time, which needs a C compiler and a recent GPU.
         parts, total = torch.zeros(2, device=device), torch.empty((), device=device)
         with torch.cuda.device(device):
-            _launch(kernels.sum_totals, (1,), parts, 1, None, None, total, 1024)
+            _sum_totals(parts, 1, None, None, total)
     except Exception as error:
         return f"Triton cannot run a kernel here ({error}). Check its requirements."
     return None
@@ -37,7 +38,7 @@ class Tiling(NamedTuple):
     whole: bool = False  # lanes read aligned 16-byte vectors
 
 
-def choose_tiling(logits: Tensor, simple: bool) -> Tiling:
+def choose_tiling(logits: Tensor, simple: bool, writes: bool) -> Tiling:
     """Every thread owns whole lanes, so the loops need no barrier."""
     classes, vector = logits.shape[-1], 16 // logits.element_size()
     if logits.stride(-1) != 1:
@@ -45,7 +46,9 @@ def choose_tiling(logits: Tensor, simple: bool) -> Tiling:
         return Tiling(positions, 128 * vector // positions, 4 if simple else 2, 4)
     if classes < 8 * vector:
         width = triton.next_power_of_2(classes)
-        return Tiling(max(1, 1024 // width), width, 1, 4)
+        # Stores must coalesce. Loads meet in the L1 cache, so few lanes can share a row's work.
+        lanes = width if writes else triton.cdiv(width, 16)
+        return Tiling((1024 if writes else 256) // lanes, lanes, 1, 4)
     # Four vectors per thread are in flight, or two where more statistics need the registers.
     per_thread, vectors = 4 if simple else 2, triton.next_power_of_2(triton.cdiv(classes, vector))
     warps = 8 if vectors >= 2048 else 4
@@ -76,6 +79,10 @@ def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any)
     kernel[grid](*arguments, sanitize_overflow=False, **options)
 
 
+def _sum_totals(*arguments: Any) -> None:
+    _launch(kernels.sum_totals, (1,), *arguments, _SUM_BLOCK, num_warps=16)
+
+
 class _Problem:
     def __init__(self, inputs: tuple[Any, ...], gradient: Tensor | None, s: Scalars) -> None:
         logits, target, other, weight, denominator = inputs
@@ -85,9 +92,8 @@ class _Problem:
         self.logits, self.classes = logits, logits.shape[-1]
         self.positions = logits.numel() // self.classes
         dense = s.task == CROSS_ENTROPY and (other is not None or s.smoothing > 0)
-        self.tiling = t = choose_tiling(
-            logits, s.task == CROSS_ENTROPY and not (dense or s.softcap)
-        )
+        self.simple = s.task == CROSS_ENTROPY and not (dense or s.softcap)
+        self.tiling = t = choose_tiling(logits, self.simple, gradient is not None)
         self.blocks = self.count_blocks(t)
         slices = count_slices(self.blocks, self.classes, t, logits.device)
         slice_classes = triton.cdiv(triton.cdiv(self.classes, slices), 16) * 16
@@ -136,6 +142,16 @@ class _Problem:
     def sweep(self, tiling: Tiling, slices_across: int, **given: Any) -> None:
         shape = {"POSITIONS": tiling.positions, "LANES": tiling.lanes, "V": tiling.vector}
         arguments = self.arguments | shape | {"WHOLE": tiling.whole} | given
+        # Left alone, ptxas saves registers by issuing one load at a time. Two passes need more.
+        one_pass = not (given["MEASURE"] and "gradient" in given)
+        if (
+            self.simple
+            and one_pass
+            and tiling.whole
+            and tiling.positions == 1
+            and not torch.version.hip
+        ):
+            arguments["maxnreg"] = 64
         grid = (self.count_blocks(tiling), slices_across)
         _launch(kernels.sweep, grid, num_warps=tiling.warps, **arguments)
 
@@ -172,7 +188,7 @@ def forward(*arguments: Any) -> None:
             if writing:
                 p.sweep(p.tiling, p.slices, MEASURE=False, stats=stats, **writing)
         if totals is not None:
-            _launch(kernels.sum_totals, (1,), totals, blocks, denominator, kept_weight, value, 1024)
+            _sum_totals(totals, blocks, denominator, kept_weight, value)
 
 
 def backward(*arguments: Any) -> None:

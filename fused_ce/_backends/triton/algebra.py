@@ -3,13 +3,16 @@
 docs/mathematics.md derives these, and csrc/statistics.h names the four sums of each task.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
 from .. import operators
 
-T = tl.tensor
-Group = Sums = tl.tuple  # Triton evaluates annotations, and does not know the built-in tuple
+T: TypeAlias = tl.tensor
+Group: TypeAlias = tl.tuple  # Triton evaluates annotations, and does not know the built-in tuple
+Sums: TypeAlias = tl.tuple
 CROSS_ENTROPY = tl.constexpr(operators.CROSS_ENTROPY)
 TOKEN_STATS = tl.constexpr(operators.TOKEN_STATS)
 DIVERGENCE = tl.constexpr(operators.DIVERGENCE)

@@ -1,5 +1,7 @@
 """The Triton kernels. One serves every pass: its flags choose the stages that it runs."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
@@ -7,7 +9,8 @@ from .algebra import LOWEST, TOKEN_STATS, Group, T, conclude, make_slope, tanh
 from .tiles import absorb, body_tile, edge_tile, merge_lanes, no_state, read, write_gradient
 
 # Annotations other than tl.constexpr tell Triton nothing, so it infers each type at the launch.
-Pointer = Number = tl.tensor
+Pointer: TypeAlias = tl.tensor
+Number: TypeAlias = tl.tensor
 SLICE_FIELDS = 8
 
 
