@@ -11,7 +11,7 @@ template <>
 struct Math<Vec> {
   using Int = IntVec;
 
-  // May drop a NaN. The sum of exponentials still carries it.
+  // Drops a NaN in `b`. The sum of exponentials still carries it.
   static FCE_INLINE Vec max(Vec a, Vec b) {
 #if defined(__AVX512F__)
     return _mm512_max_ps(b, a);
@@ -22,15 +22,16 @@ struct Math<Vec> {
 #endif
   }
 
-  // For t <= 0. Exactly 1 at 0, exactly 0 below -125 (so never subnormal), and NaN for NaN.
+  // For t <= 0. Exactly 1 at 0, exactly 0 from -127 down, and NaN for NaN.
   static FCE_INLINE Vec exp2(Vec t) {
 #ifdef __AVX512F__
     const Vec f = _mm512_reduce_ps(t, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
     const __mmask16 live = _mm512_cmp_ps_mask(t, splat<Vec>(-125.f), _CMP_NLT_UQ);
     return _mm512_maskz_scalef_ps(live, 1.f + f * slope_of_exp2(f), t - f);
 #else
+    t = max(t, splat<Vec>(-127.f));  // whose power of two has all bits clear
     const Vec shifted = t + kRounder, f = t - (shifted - kRounder);
-    return t < -125.f ? Vec{} : (1.f + f * slope_of_exp2(f)) * power_of_two(shifted);
+    return (1.f + f * slope_of_exp2(f)) * power_of_two(shifted);
 #endif
   }
 

@@ -36,6 +36,17 @@ struct Row {
     return out[0];
   }
 
+  // Two full vectors. Only the plain kind is free to take them in load_pair's order.
+  FCE_INLINE void read_pair(int column, Element<Vec>* out) const {
+    if constexpr (K == Kind::kPlain) {
+      Vec x[2];
+      load_pair(logits + column, x);
+      for (int i = 0; i < 2; ++i) out[i] = {x[i], x[i], Vec{}};
+    } else {
+      for (int i = 0; i < 2; ++i) out[i] = element(column + i * kLanes, kLanes);
+    }
+  }
+
   template <int Count>
   FCE_INLINE void prefetch(int column) const {
     FCE_UNROLL
@@ -93,7 +104,7 @@ struct Row {
       Vec max = s.max, other_max = s.other_max;
       FCE_UNROLL
       for (int i = 0; i < kVectors; ++i) {
-        tile[i] = element(column + i * kLanes, kLanes);
+        if (i % 2 == 0) read_pair(column + i * kLanes, tile + i);
         max = Math<Vec>::max(max, tile[i].u);
         if constexpr (K == Kind::kDivergence) other_max = Math<Vec>::max(other_max, tile[i].other);
         if constexpr (K == Kind::kToken) {
@@ -153,6 +164,18 @@ struct Row {
     store(out + column, gradient_of<K, Hit>(p, slope, e, lane_numbers() + column), count);
   }
 
+  FCE_INLINE void write_pair(const Slope<Vec>& slope, T* out, int column) const {
+    if constexpr (K == Kind::kPlain) {
+      Element<Vec> e[2];
+      read_pair(column, e);
+      store_pair(out + column, gradient_of<K, false>(p, slope, e[0], IntVec{}),
+                 gradient_of<K, false>(p, slope, e[1], IntVec{}));
+    } else {
+      write_vector<false>(slope, out, column, kLanes);
+      write_vector<false>(slope, out, column + kLanes, kLanes);
+    }
+  }
+
   FCE_INLINE void write_gradient(const Slope<Vec>& slope, T* out, int begin, int end) const {
     if (end - begin < 2 * kTile) {
       prefetch<1>(begin);
@@ -165,7 +188,7 @@ struct Row {
       for (; column + kTile <= end; column += kTile) {
         prefetch<kTile>(column);
         FCE_UNROLL
-        for (int i = 0; i < kTile; i += kLanes) write_vector<false>(slope, out, column + i, kLanes);
+        for (int i = 0; i < kTile; i += 2 * kLanes) write_pair(slope, out, column + i);
       }
       for_each_vector(end - column, [&](int, int offset, int count) FCE_LAMBDA {
         write_vector<false>(slope, out, column + offset, count);
@@ -178,21 +201,28 @@ struct Row {
                                  const T* next) const {
     float max = kNaN;
     Vec factor = {};
-    const auto write_tile = [&](int start, int length) FCE_LAMBDA {
+    const auto begin_tile = [&](int start, int length) FCE_LAMBDA {
       if (!(*kept.maxima++ == max)) {
         max = kept.maxima[-1];
         factor = slope.soft * decay(p, max - slope.max);
       }
       for (int i = 0; i < length; i += 64 / sizeof(T)) __builtin_prefetch(next + start + i, 0, 2);
-      for_each_vector(length, [&](int, int offset, int count) FCE_LAMBDA {
-        store(out + start + offset, load(kept.values + start + offset) * factor, count);
-      });
     };
+    const auto scaled = [&](int column) FCE_LAMBDA { return load(kept.values + column) * factor; };
     around_target(slope, out, 0, p.classes, [&]() FCE_LAMBDA {
       for (int begin = 0; begin < p.classes; begin += kSegment) {
         const int end = at_most(begin + kSegment, p.classes), lead = lead_of(end - begin);
-        write_tile(begin, lead);
-        for (int column = begin + lead; column < end; column += kTile) write_tile(column, kTile);
+        begin_tile(begin, lead);
+        for_each_vector(lead, [&](int, int offset, int count) FCE_LAMBDA {
+          store(out + begin + offset, scaled(begin + offset), count);
+        });
+        for (int tile = begin + lead; tile < end; tile += kTile) {
+          begin_tile(tile, kTile);
+          FCE_UNROLL
+          for (int i = 0; i < kTile; i += 2 * kLanes) {
+            store_pair(out + tile + i, scaled(tile + i), scaled(tile + i + kLanes));
+          }
+        }
       }
     });
   }
@@ -212,9 +242,10 @@ FCE_INLINE void set_lane(Stats<Vec>& group, int i, const Stats<float>& s) {
 // One row's slope, in every lane.
 FCE_INLINE Slope<Vec> spread_lane(Slope<Vec>& group, int i) {
   const auto all = [&](Vec& field) FCE_LAMBDA { return splat<Vec>(lane<float>(field, i)); };
+  const Vec soft = all(group.soft);  // a NaN from upstream may have any bits; see store_pair
   return {IntVec{},        IntVec{} + lane<int>(group.column, i),
           all(group.max),  all(group.other_max),
-          all(group.soft), all(group.hit),
+          soft == soft ? soft : splat<Vec>(kNaN), all(group.hit),
           all(group.other)};
 }
 

@@ -100,9 +100,11 @@ FCE_INLINE Vec widen(BFloat16, ShortVec bits) {
 }
 
 // Rounds to nearest. Ties go away from zero, which saves three instructions over ties to even.
+FCE_INLINE Bits round_to_high_half(Vec value) { return Bits(value) + 0x8000; }
+
 // The carry could turn a NaN into a number, so a NaN gets all its bits set.
 FCE_INLINE ShortVec narrow(BFloat16, Vec value) {
-  const Bits rounded = ((Bits(value) + 0x8000) | Bits(value != value)) >> 16;
+  const Bits rounded = (round_to_high_half(value) | Bits(value != value)) >> 16;
 #if defined(__AVX2__) && !defined(__AVX512F__)
   const __m256i words = __m256i(rounded);
   return ShortVec(
@@ -146,6 +148,31 @@ template <class T>
 FCE_INLINE void store(T* to, Vec value, int count = kLanes) {
   if constexpr (sizeof(T) == 4) write(to, value, count);
   else write(to, narrow(T{}, value), count);
+}
+
+// Two vectors, for work that treats all elements alike. bfloat16 comes as the even elements and
+// then the odd ones, which needs no shuffle.
+template <class T>
+FCE_INLINE void load_pair(const T* from, Vec* to) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const Bits both = read<Bits>(from, kLanes);
+    to[0] = Vec(both << 16);
+    to[1] = Vec(both & 0xffff0000u);
+  } else {
+    to[0] = load(from);
+    to[1] = load(from + kLanes);
+  }
+}
+
+// Undoes load_pair. A NaN must have its low 16 bits clear, or rounding could carry out of it.
+template <class T>
+FCE_INLINE void store_pair(T* to, Vec first, Vec second) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    write(to, round_to_high_half(first) >> 16 | (round_to_high_half(second) & 0xffff0000u), kLanes);
+  } else {
+    store(to, first);
+    store(to + kLanes, second);
+  }
 }
 
 template <class T>
