@@ -103,10 +103,10 @@ class Sweep(torch.autograd.Function):
         plan: Plan,
     ) -> Any:
         backend, scalars, reduction, shape, dtype, _ = plan
-        value = logits.new_empty(shape, dtype=torch.float32)
-        stats = value.new_empty(4, logits.numel() // logits.shape[-1])
+        stats = logits.new_empty(4, logits.numel() // logits.shape[-1], dtype=torch.float32)
+        value = stats.new_empty(shape)
         own_denominator = reduction == "mean" and denominator is None
-        kept_weight = torch.empty_like(value) if own_denominator else None
+        kept_weight = stats.new_empty(()) if own_denominator else None
         gradient = None if guess is None else torch.empty_like(logits)
         prediction = None
         if scalars.task == TOKEN_STATS:

@@ -1,5 +1,6 @@
 """The drop-in loss: sends each call to a kernel, to torch operations, or to torch itself."""
 
+import functools
 import inspect
 from numbers import Integral, Real
 from typing import Any
@@ -10,7 +11,15 @@ from torch import Tensor
 
 from . import _dtensor, _scriptable
 from ._autograd import Plan, Sweep, can_overwrite
-from ._backends import PLAIN_TYPES, Explanation, choose, obstacle_in, reference
+from ._backends import (
+    KERNEL_DTYPES,
+    PLAIN_TYPES,
+    Explanation,
+    choose,
+    obstacle_in,
+    reference,
+    transform_in_progress,
+)
 from ._layout import fold, fold_like, position_shape
 from ._options import (
     REDUCTIONS,
@@ -40,9 +49,8 @@ def is_regular(
         and isinstance(target, Tensor)
         and isinstance(ignore_index, (int, Integral))
         and type(ignore_index) is not bool
-        and -(2**63) <= int(ignore_index) < 2**63
         and isinstance(label_smoothing, (float, Real))
-        and label_smoothing <= 1
+        and _in_range(int(ignore_index), label_smoothing)
         and reduction in REDUCTIONS
         and input.is_floating_point()
         and input.layout == target.layout == torch.strided
@@ -73,6 +81,10 @@ def is_regular(
     return target_shape == position_shape(input, axis)
 
 
+def _in_range(ignore_index: int, label_smoothing: Any) -> bool:
+    return -(2**63) <= ignore_index < 2**63 and label_smoothing <= 1
+
+
 def _autocast_unifies(input: Tensor, weight: Tensor) -> bool:
     return is_autocast(input.device) and torch.float64 not in (input.dtype, weight.dtype)
 
@@ -97,6 +109,42 @@ def _route(
             if tensor is not None and getattr(tensor, "requires_grad", False):
                 obstacle = "the kernels give no gradient for the target, weight or denominator"
     return choose(input.device, obstacle)
+
+
+def _everyday_plan(
+    input: Any, target: Any, ignore_index: Any, reduction: Any, label_smoothing: Any
+) -> Plan | None:
+    """A short cut for contiguous (N, C) logits, since on a small batch Python is the whole cost."""
+    if not (
+        type(input) is type(target) is Tensor
+        and type(ignore_index) is int
+        and type(label_smoothing) is float
+        and (reduction == "mean" or reduction == "sum")
+        and not torch.compiler.is_compiling()
+        and not torch._C._is_any_autocast_enabled()
+        and not transform_in_progress()
+        and target.dtype is torch.int64
+        and input.layout is target.layout is torch.strided
+        and (device := input.device) == target.device
+        and len(shape := input.shape) == 2
+        and target.shape == (shape[0],)
+        and 0 not in shape
+        and input.is_contiguous()
+        and target.is_contiguous()
+        and (dtype := input.dtype) in KERNEL_DTYPES
+    ):
+        return None
+    return _reduced_plan(choose(device, None)[0], ignore_index, reduction, label_smoothing, dtype)
+
+
+@functools.lru_cache
+def _reduced_plan(
+    backend: str, ignore_index: int, reduction: str, label_smoothing: float, dtype: torch.dtype
+) -> Plan | None:
+    if backend == "torch" or not _in_range(ignore_index, label_smoothing):
+        return None
+    scalars = make_scalars(ignore_index, label_smoothing, 1.0, None, 0.0)
+    return Plan(backend, scalars, reduction, (), dtype)
 
 
 def cross_entropy(
@@ -146,6 +194,10 @@ def cross_entropy(
     if not as_torch or inplace_backward is not False or expected_grad is not None:
         extras = (out_dtype, denominator, logit_scale, softcap, z_loss)
         check_options(reduction, *extras, inplace_backward, expected_grad)
+    elif weight is None and dim is None:
+        plan = _everyday_plan(input, target, ignore_index, reduction, label_smoothing)
+        if plan is not None:
+            return _apply(input, target, None, None, None, None, plan)
 
     plain = type(input) in PLAIN_TYPES
     if not plain and _dtensor.is_class_sharded(input, target, weight, dim):
@@ -190,8 +242,10 @@ def cross_entropy(
         return Sweep.apply(logits, indices, other, weight, denominator, None, plan)
     guess = None
     if expected_grad is not None and input.requires_grad and torch.is_grad_enabled():
-        # Rounded as the real upstream gradient will be, and copied because a loss scale changes.
-        guess = on_device(expected_grad, input).detach().to(dtype, copy=True).float()
+        guess = on_device(expected_grad, input)
+        if isinstance(expected_grad, Tensor) or dtype != torch.float32:
+            # Rounded as the real upstream gradient will be, and copied because loss scales change.
+            guess = guess.detach().to(dtype, copy=True).float()
         if reduction == "mean" and denominator is None:
             denominator = on_device(_own_denominator(logits, indices, weight, ignore_index), input)
     inplace = inplace_backward and can_overwrite(input, logits)

@@ -203,3 +203,11 @@ def test_results_have_the_same_bits_every_time_and_on_any_number_of_threads(real
             assert torch.equal(again[1], first[1])
     finally:
         torch.set_num_threads(threads)
+
+
+def test_a_nan_with_every_bit_set_survives_rounding(backend):
+    """Rounding to bfloat16 by addition can carry such a NaN over into -0."""
+    x = make_logits((2, 1000), torch.bfloat16, backend.device).requires_grad_()
+    nan = torch.tensor(2**31 - 1, dtype=torch.int32, device=x.device).view(torch.float32)
+    loss = cross_entropy(x, torch.tensor([1, 2], device=x.device), out_dtype=torch.float32)
+    assert torch.autograd.grad(loss, x, nan)[0].isnan().all()

@@ -13,7 +13,7 @@ static_assert(sizeof(Stats<float>) == sizeof(Partial));
 // Each kernel copies the problem: otherwise every store might change it, and forces a reload.
 
 template <Kind K, class T>
-void measure(const Problem& shared, int64_t position, int segment, Partial* out) {
+[[gnu::noinline]] void measure(const Problem& shared, int64_t position, int segment, Partial* out) {
   const Problem p = shared;
   if (!kReadsIgnored<K> && !read_label(p, position).kept) return;
   const int begin = segment * kSegment, end = at_most(begin + kSegment, p.classes);
@@ -21,21 +21,27 @@ void measure(const Problem& shared, int64_t position, int segment, Partial* out)
   std::memcpy(out, &stats, sizeof stats);
 }
 
-template <Kind K>
-Stats<float> merge_partials(const Problem& p, const Partial* partials, int row) {
+// Measures the segments unless `partials` has them. Never inlined, nor is measure: two copies might
+// fuse different multiplications and additions, and the bits would depend on the thread count.
+template <Kind K, class T>
+[[gnu::noinline]] Stats<float> merge_segments(const Problem& p, Batch batch, int row,
+                                              const Partial* partials) {
   const int segments = (p.classes + kSegment - 1) / kSegment;
   Running<K, float> running;
   for (int segment = 0; segment < segments; ++segment) {
+    Partial partial;
+    if (partials) partial = partials[int64_t{row} * segments + segment];
+    else measure<K, T>(p, batch.first + row, segment, &partial);
     Stats<float> part;
-    std::memcpy(&part, partials + int64_t{row} * segments + segment, sizeof part);
+    std::memcpy(&part, &partial, sizeof part);
     running.merge(p, part);
   }
   return running.stats;
 }
 
-Exponentials exponentials_in(float* scratch, int row, int classes) {
+Exponentials exponentials_in(float* scratch, int row, int classes, const void* gradient) {
   scratch += row * scratch_floats(classes);
-  return {scratch, scratch + classes + kLanes};
+  return {scratch, scratch + classes + kLanes, static_cast<const char*>(gradient)};
 }
 
 template <Kind K, class T>
@@ -56,8 +62,7 @@ void write_gradient(Positions<K, T>& positions, int begin, int end, float* scrat
     if (!lane<int>(group.active, i)) {
       std::memset(out + begin, 0, (end - begin) * sizeof(T));
     } else if (K == Kind::kPlain && scratch) {
-      row.write_gradient(spread_lane(group, i), out, exponentials_in(scratch, i, p.classes),
-                         row.logits + p.logits.inner_stride);
+      row.write_gradient(spread_lane(group, i), out, exponentials_in(scratch, i, p.classes, out));
     } else {
       row.write_gradient(spread_lane(group, i), out, begin, end);
     }
@@ -87,13 +92,13 @@ Totals<double> forward(const Problem& shared, Batch batch, const Partial* partia
       if (!positions.is_read(i)) continue;
       const Row<K, T> row(p, place);
       Stats<Vec>& group = running[unsigned(i) / kLanes].stats;
-      if (partials) {
-        set_lane<K>(group, i, merge_partials<K>(shared, partials, i));
-      } else if (K == Kind::kPlain && scratch) {
-        set_lane<K>(group, i,
-                    row.template measure_all<true>(exponentials_in(scratch, i, p.classes)));
+      if (K == Kind::kPlain && scratch) {
+        const Exponentials kept = exponentials_in(scratch, i, p.classes, place.in<T>(p.gradient));
+        set_lane<K>(group, i, row.measure_and_keep(kept));
+      } else if (p.classes > kSegment) {
+        set_lane<K>(group, i, merge_segments<K, T>(shared, batch, i, partials));
       } else {
-        set_lane<K>(group, i, row.template measure_all<false>());
+        set_lane<K>(group, i, row.template measure<false>(0, p.classes));
       }
     }
   }

@@ -9,7 +9,8 @@ namespace {
 // Where forward leaves a row's exponentials, so that its gradient needs no new ones.
 struct Exponentials {
   float* values;
-  float* maxima;  // the running maximum that each tile's values are relative to
+  float* maxima;         // the running maximum that each tile's values are relative to
+  const char* gradient;  // fetched meanwhile, so that the second sweep finds it in cache
 };
 
 template <Kind K, class T>
@@ -100,6 +101,10 @@ struct Row {
 
     for (int column = begin + lead; column < end; column += kTile) {
       prefetch<kTile>(column);
+      FCE_UNROLL
+      for (size_t byte = 0; Keep && byte < kTile * sizeof(T); byte += 64) {
+        __builtin_prefetch(kept->gradient + column * sizeof(T) + byte, 1, 2);
+      }
       Element<Vec> tile[kVectors];
       Vec max = s.max, other_max = s.other_max;
       FCE_UNROLL
@@ -135,11 +140,10 @@ struct Row {
     return out;
   }
 
-  template <bool Keep>
-  FCE_INLINE Stats<float> measure_all(Exponentials kept = {}) const {
+  FCE_INLINE Stats<float> measure_and_keep(Exponentials kept) const {
     Running<K, float> running;
     for (int begin = 0;; begin += kSegment) {
-      const Stats<float> part = measure<Keep>(begin, at_most(begin + kSegment, p.classes), &kept);
+      const Stats<float> part = measure<true>(begin, at_most(begin + kSegment, p.classes), &kept);
       if (p.classes <= kSegment) return part;
       running.merge(p, part);
       if (begin + kSegment >= p.classes) return running.stats;
@@ -196,28 +200,26 @@ struct Row {
     });
   }
 
-  // Walks the tiles as measure_all did. Memory is idle meanwhile, so it fetches the `next` row.
-  FCE_INLINE void write_gradient(const Slope<Vec>& slope, T* out, Exponentials kept,
-                                 const T* next) const {
+  // Walks the tiles as measure_and_keep did.
+  FCE_INLINE void write_gradient(const Slope<Vec>& slope, T* out, Exponentials kept) const {
     float max = kNaN;
     Vec factor = {};
-    const auto begin_tile = [&](int start, int length) FCE_LAMBDA {
+    const auto begin_tile = [&]() FCE_LAMBDA {
       if (!(*kept.maxima++ == max)) {
         max = kept.maxima[-1];
         factor = slope.soft * decay(p, max - slope.max);
       }
-      for (int i = 0; i < length; i += 64 / sizeof(T)) __builtin_prefetch(next + start + i, 0, 2);
     };
     const auto scaled = [&](int column) FCE_LAMBDA { return load(kept.values + column) * factor; };
     around_target(slope, out, 0, p.classes, [&]() FCE_LAMBDA {
       for (int begin = 0; begin < p.classes; begin += kSegment) {
         const int end = at_most(begin + kSegment, p.classes), lead = lead_of(end - begin);
-        begin_tile(begin, lead);
+        begin_tile();
         for_each_vector(lead, [&](int, int offset, int count) FCE_LAMBDA {
           store(out + begin + offset, scaled(begin + offset), count);
         });
         for (int tile = begin + lead; tile < end; tile += kTile) {
-          begin_tile(tile, kTile);
+          begin_tile();
           FCE_UNROLL
           for (int i = 0; i < kTile; i += 2 * kLanes) {
             store_pair(out + tile + i, scaled(tile + i), scaled(tile + i + kLanes));
@@ -243,9 +245,12 @@ FCE_INLINE void set_lane(Stats<Vec>& group, int i, const Stats<float>& s) {
 FCE_INLINE Slope<Vec> spread_lane(Slope<Vec>& group, int i) {
   const auto all = [&](Vec& field) FCE_LAMBDA { return splat<Vec>(lane<float>(field, i)); };
   const Vec soft = all(group.soft);  // a NaN from upstream may have any bits; see store_pair
-  return {IntVec{},        IntVec{} + lane<int>(group.column, i),
-          all(group.max),  all(group.other_max),
-          soft == soft ? soft : splat<Vec>(kNaN), all(group.hit),
+  return {IntVec{},
+          IntVec{} + lane<int>(group.column, i),
+          all(group.max),
+          all(group.other_max),
+          soft == soft ? soft : splat<Vec>(kNaN),
+          all(group.hit),
           all(group.other)};
 }
 

@@ -13,7 +13,8 @@
 
 namespace fused_ce::cpu {
 
-// Batches depend on the shape alone, so a reduced loss has the same bits on any number of threads.
+// Batches depend on the shape alone, so the order of a reduction is the same on any number of
+// threads.
 class Schedule {
  public:
   Schedule(const Problem& p, const Kernels& kernels) : p_(p), kernels_(kernels) {
