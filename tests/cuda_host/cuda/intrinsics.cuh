@@ -94,7 +94,7 @@ void allow_shared_bytes(Kernel kernel, int) {
 template <class... Args>
 void launch(void (*kernel)(Args...), unsigned blocks, unsigned slices, int threads,
             int shared_bytes, void*, Args... args) {
-  constexpr int kStaticBytes = 1280;  // test_machine_code.py holds the kernels to this
+  constexpr int kStaticBytes = 3072;  // test_machine_code.py holds the kernels to this
   const int limit = opted_in.count(reinterpret_cast<void*>(kernel)) ? shared_bytes_limit() : 49152;
   if (blocks < 1 || slices < 1 || slices > 65535 || threads > 1024 || threads % 32 ||
       shared_bytes + kStaticBytes > limit) {
