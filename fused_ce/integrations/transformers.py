@@ -97,6 +97,7 @@ def _new_fused(base: Any) -> Any:
 def _fused_class(base: Any) -> Any:
     """A subclass, not hooks: adapters call forward directly, and replicas copy instance state."""
     labels_at = list(inspect.signature(base.forward).parameters).index("labels") - 1
+    get_loss_function = base.loss_function.fget  # torch 2.13 cannot trace this lookup
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         labels = args[labels_at] if len(args) > labels_at else kwargs.get("labels")
@@ -112,7 +113,7 @@ def _fused_class(base: Any) -> Any:
             head.defer_for = None
 
     def loss_function(self: Any) -> Any:
-        chosen = base.loss_function.fget(self)
+        chosen = get_loss_function(self)
         deferring = getattr(self.get_output_embeddings(), "defer_for", None) is not None
         return _fused_equivalent(base.__name__, chosen) if deferring else chosen
 
