@@ -158,8 +158,8 @@ def on_device(number: float | Tensor, like: Tensor) -> Tensor:
 
 
 def is_autocast(device: torch.device) -> bool:
-    if not torch._C._is_any_autocast_enabled() and device.type in ("cpu", "cuda"):
-        return False
+    if device.type in ("cpu", "cuda"):  # Dynamo in torch 2.11 cannot trace is_autocast_available
+        return torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type)
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 

@@ -44,11 +44,19 @@ def _header(device: torch.device, *numbers: int | Tensor) -> Tensor:
     return torch.stack(parts)
 
 
-def describe(shard: Shard, target: Tensor, options: tuple[Any, ...]) -> Tensor:
-    """What the ranks must agree on. `options` holds numbers, whose hashes no process salts."""
+def _fingerprint(numbers: tuple[float, ...]) -> int:
+    # Arithmetic, because Dynamo in torch 2.11 cannot trace hash().
+    result = 0
+    for number in numbers:
+        result = (result * 1_000_003 + int(number * 2**32)) % (2**31 - 1)
+    return result
+
+
+def describe(shard: Shard, target: Tensor, options: tuple[float, ...]) -> Tensor:
+    """What the ranks must agree on."""
     odd = torch.arange(1, 2 * target.numel() + 1, 2, device=target.device)
     checksum = (target.view(-1) * odd * odd).sum()
-    return _header(target.device, 0, *shard[1:], hash(options), checksum)
+    return _header(target.device, 0, *shard[1:], _fingerprint(options), checksum)
 
 
 def pack(header: Tensor, stats: Tensor) -> Tensor:

@@ -267,9 +267,11 @@ def on_dtensor(classes, compiled):
     f = fused_ce.CrossEntropyLoss(weight, label_smoothing=0.1)
     f = torch.compile(f, fullgraph=True, backend="aot_eager") if compiled else f
     loss, forward = collectives(lambda: f(x, distribute_tensor(target, mesh, src_data_rank=None)))
-    assert (forward, collectives(loss.backward)[1]) == (["gloo:all_gather"], [])
-    assert x.grad.placements == (Shard(1),)
-    assert_close((loss.full_tensor(), x.grad.full_tensor()), (expected, whole.grad))
+    # Not backward(): torch 2.11 gathers by itself to store .grad on an unevenly sharded leaf.
+    (grad,), backward = collectives(lambda: torch.autograd.grad(loss, x))
+    assert (forward, backward) == (["gloo:all_gather"], [])
+    assert grad.placements == (Shard(1),)
+    assert_close((loss.full_tensor(), grad.full_tensor()), (expected, whole.grad))
 
     for placement in (Shard(0), Replicate()):
         inputs = [distribute_tensor(t.detach()[..., 0], mesh, [placement]) for t in (whole, target)]
