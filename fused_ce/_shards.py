@@ -125,7 +125,7 @@ def merge(everyone: Tensor, target: Tensor, s: Scalars) -> tuple[Tensor, Tensor]
     tops, totals, masses, gaps = everyone.unbind(1)
     top = tops.amax(0)
     d = (tops - top).clamp(min=torch.finfo(top.dtype).min)
-    total = (totals * (s.gain * d).exp()).sum(0)
+    total = (totals * (s.gain() * d).exp()).sum(0)
     stats = torch.stack([top, total, masses.sum(0), (gaps - masses * d).sum(0)])
     return stats, unfused.loss_from(stats, target.view(-1) != s.ignore_index, s)
 

@@ -32,8 +32,7 @@ class Scalars(NamedTuple):
     class_offset: int = 0
     total_classes: int = 0  # 0 when the logits hold the whole vocabulary
 
-    @property
-    def gain(self) -> float:
+    def gain(self) -> float:  # Dynamo in torch 2.10 cannot trace a property here
         """The statistics are of u, where the logit is gain * u."""
         return self.softcap or self.scale
 

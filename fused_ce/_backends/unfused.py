@@ -24,9 +24,9 @@ def check_targets(target: Tensor, ignore_index: int, classes: int) -> None:
 def loss_from(stats: Tensor, kept: Tensor, s: Scalars) -> Tensor:
     top, total, mass, gap = stats
     log_total = torch.where(total > 0, total, torch.nan).log()
-    loss = mass * log_total + s.gain * gap
+    loss = mass * log_total + s.gain() * gap
     if s.z_loss:
-        loss += s.z_loss * (s.gain * top + log_total).square()
+        loss += s.z_loss * (s.gain() * top + log_total).square()
     return torch.where(kept, loss, 0)
 
 
@@ -64,7 +64,7 @@ def forward(
     top = u.amax(1).clamp(min=torch.finfo(stats.dtype).min)
     d = u - top[:, None]
     gap = -(a * d if s.smoothing else torch.where(a != 0, a * d, 0)).sum(1)
-    found = torch.stack([top, d.mul_(s.gain).exp_().sum(1), a.sum(1), gap])
+    found = torch.stack([top, d.mul_(s.gain()).exp_().sum(1), a.sum(1), gap])
     stats.copy_(torch.where(kept, found, 0))
     value.copy_(loss_from(stats, kept, s).view_as(value))
     if upstream is not None and gradient is not None:
@@ -87,8 +87,8 @@ def backward(
     u, a = _elements(logits, target, weight, stats.dtype, s)
     top, total, mass, _ = stats[:, :, None]
     if s.z_loss:
-        mass = mass + 2 * s.z_loss * (s.gain * top + total.log())
-    out = (u - top).mul_(s.gain).exp_().mul_(mass / total).sub_(a)
+        mass = mass + 2 * s.z_loss * (s.gain() * top + total.log())
+    out = (u - top).mul_(s.gain()).exp_().mul_(mass / total).sub_(a)
     if s.softcap:
         out *= 1 - u.square()
     out *= upstream.view(-1, 1) * s.scale / (1 if denominator is None else denominator)
