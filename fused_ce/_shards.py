@@ -46,9 +46,10 @@ def _header(device: torch.device, *numbers: int | Tensor) -> Tensor:
 
 def _fingerprint(numbers: tuple[float, ...]) -> int:
     # Arithmetic, because Dynamo in torch 2.11 cannot trace hash().
-    result = 0
+    result, prime = 0, 1_000_000_007  # small, so that compiled int64 arithmetic cannot overflow
     for number in numbers:
-        result = (result * 1_000_003 + int(number * 2**32)) % (2**31 - 1)
+        for part in number.as_integer_ratio():
+            result = (result * 1_000_003 + part % prime) % prime
     return result
 
 

@@ -231,6 +231,7 @@ def on_mistake(change, error, words):
         ({"softcap": -1.0}, ValueError, "softcap"),
         ({"weight": torch.ones(5)}, RuntimeError, "all 10 classes"),
         ({"label_smoothing": 0.1}, ValueError, "same options"),
+        ({"z_loss": 1e-11}, ValueError, "same options"),
         ({"vocab_size": 11}, ValueError, "same vocab_size"),
         ({"vocab_start": 0}, ValueError, "just once"),
     ],
