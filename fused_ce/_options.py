@@ -158,9 +158,9 @@ def on_device(number: float | Tensor, like: Tensor) -> Tensor:
 
 
 def is_autocast(device: torch.device) -> bool:
-    if device.type in ("cpu", "cuda"):  # Dynamo in torch 2.11 cannot trace is_autocast_available
-        return torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type)
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    # Dynamo in torch 2.11 cannot trace is_autocast_available.
+    available = device.type in ("cpu", "cuda") or torch.amp.is_autocast_available(device.type)
+    return available and torch.is_autocast_enabled(device.type)
 
 
 def loss_dtype(dtype: torch.dtype, autocast: bool, out_dtype: torch.dtype | None) -> torch.dtype:
