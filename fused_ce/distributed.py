@@ -63,6 +63,7 @@ def vocab_parallel_linear_cross_entropy(
         check_options(reduction, out_dtype, denominator, logit_scale, softcap, z_loss)
         if chunk_size is not None:
             check_integer("chunk_size", chunk_size, 1)
+        chunk_size = int(chunk_size or 0)
         _shards.check_supported((input, linear_weight, linear_bias, target), denominator)
         target = target.long().contiguous()
         unfused.check_targets(target, ignore_index, shard.size)
@@ -70,7 +71,7 @@ def vocab_parallel_linear_cross_entropy(
         transform = (logit_scale, softcap, z_loss)
         scalars = make_scalars(ignore_index, label_smoothing, *transform, shard.start, shard.size)
         wanted = wanted_gradients(input, linear_weight, linear_bias)
-        same = (*scalars[:-2], REDUCTIONS.index(reduction), *input.shape, chunk_size or 0)
+        same = (*scalars[:-2], REDUCTIONS.index(reduction), *input.shape, chunk_size)
         same += (wanted[0], any(wanted), gemm_dtype.itemsize, *backend.encode())
         header = _shards.describe(shard, target, same)
     nothing = input.new_empty(4, 0, dtype=statistics_dtype(input))
@@ -78,7 +79,7 @@ def vocab_parallel_linear_cross_entropy(
 
     # From an even share, so that every rank cuts the same chunks.
     share = -(-shard.size // torch.distributed.get_world_size(group))
-    rows = int(chunk_size or 0) or default_rows(share, gemm_dtype, input.device, backend)
+    rows = chunk_size or default_rows(share, gemm_dtype, input.device, backend)
     if shard.columns < len(linear_weight):
         linear_weight = linear_weight[: shard.columns]
         linear_bias = None if linear_bias is None else linear_bias[: shard.columns]

@@ -11,6 +11,7 @@ import os
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -204,6 +205,20 @@ def on_linear(split, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_sharded_head(ranks, split, dtype):
     ranks(on_linear, split, dtype)
+
+
+def on_numpy_chunk_size():
+    _, _, mine, where = my_share("even")
+    hidden, weight, _, target = make_head((4,), classes=10)
+    size = np.int64(3) if dist.get_rank() == 1 else 3
+    loss = vocab_parallel_linear_cross_entropy(
+        hidden, weight[mine], target, chunk_size=size, **where
+    )
+    assert_loss(loss, composed(wide(hidden) @ wide(weight).T, target))
+
+
+def test_a_numpy_chunk_size_agrees_with_an_int(ranks):
+    ranks(on_numpy_chunk_size)
 
 
 def on_mistake(change, error, words):
