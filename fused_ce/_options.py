@@ -158,9 +158,10 @@ def on_device(number: float | Tensor, like: Tensor) -> Tensor:
 
 
 def is_autocast(device: torch.device) -> bool:
+    kind = device.type  # slow to read
     # Dynamo in torch 2.11 cannot trace is_autocast_available.
-    available = device.type in ("cpu", "cuda") or torch.amp.is_autocast_available(device.type)
-    return available and torch.is_autocast_enabled(device.type)
+    available = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
+    return available and torch.is_autocast_enabled(kind)
 
 
 def loss_dtype(dtype: torch.dtype, autocast: bool, out_dtype: torch.dtype | None) -> torch.dtype:
