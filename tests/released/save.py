@@ -1,0 +1,54 @@
+"""Saves what users may have stored with a release. Run it with that release installed.
+
+The files in a folder named after a release's commit are never written again.
+"""
+
+import functools
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+
+import fused_ce
+from fused_ce.integrations.transformers import causal_lm_loss, fuse_lm_head
+
+OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.5, "softcap": 6.0, "z_loss": 0.01}
+
+
+def main(folder):
+    torch.manual_seed(0)
+    logits, hidden, weight = 3 * torch.randn(2, 5, 11), torch.randn(2, 5, 4), torch.rand(11) + 0.5
+    target = torch.randint(11, (2, 5))
+    target[0, 1] = -100
+    config = transformers.LlamaConfig(
+        vocab_size=11, hidden_size=8, intermediate_size=8, num_hidden_layers=1,
+        num_attention_heads=2, initializer_range=0.5,
+    )  # fmt: skip
+    model = fuse_lm_head(transformers.LlamaForCausalLM(config)).train()
+    model.loss_function = functools.partial(causal_lm_loss, label_smoothing=0.2)
+    loss = fused_ce.CrossEntropyLoss(weight, dim=-1, denominator=7, expected_grad=1.0, **OPTIONS)
+    linear = fused_ce.LinearCrossEntropyLoss(
+        4, 11, bias=True, weight=weight, chunk_size=3, **OPTIONS
+    )
+    hook = functools.partial(causal_lm_loss, label_smoothing=0.1, z_loss=0.01, expected_grad=1.0)
+    stats = fused_ce.token_stats(logits, target)
+
+    logits.requires_grad_()
+    losses = {
+        "loss": (loss(logits, target), logits),
+        "linear": (linear(hidden, target), linear.linear.weight),
+        "hook": (hook(logits, target), logits),
+        "model": (model(target.clamp(min=0), labels=target).loss, model.lm_head.weight),
+    }
+    results = {k: (v.detach(), *torch.autograd.grad(v, x)) for k, (v, x) in losses.items()}
+    stored = {"loss": loss, "linear": linear, "hook": hook, "model": model, "token_stats": stats}
+    stored["state_dicts"] = {"loss": loss.state_dict(), "linear": linear.state_dict()}
+    stored["results"] = {"inputs": (logits.detach(), hidden, target), **results}
+    folder.mkdir(exist_ok=True)
+    for name, value in stored.items():
+        torch.save(value, folder / f"{name}.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,77 @@
+"""What users stored with each release opens, and gives that release's results."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fused_ce
+from bench import report
+
+from .backends import operators_run
+
+RELEASES = [path.parent for path in Path(__file__).parent.glob("released/*/results.pt")]
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def release(request):
+    return request.param
+
+
+def load(release, name):
+    return torch.load(release / f"{name}.pt", weights_only=False)
+
+
+def assert_step(release, name, loss, learner):
+    assert_close((loss, *torch.autograd.grad(loss, learner)), load(release, "results")[name])
+
+
+@pytest.mark.parametrize("name", ["loss", "hook"])
+def test_losses_from_logits(release, name):
+    logits, _, target = load(release, "results")["inputs"]
+    function = load(release, name)
+    assert_step(release, name, function(logits.requires_grad_(), target), logits)
+    assert "z_loss=0.01" in repr(function)
+
+
+def test_the_linear_module(release):
+    _, hidden, target = load(release, "results")["inputs"]
+    module = load(release, "linear")
+    assert_step(release, "linear", module(hidden, target), module.linear.weight)
+    assert "chunk_size=3" in repr(module)
+
+
+def test_state_dicts(release):
+    modules = {
+        "loss": fused_ce.CrossEntropyLoss(torch.ones(11)),
+        "linear": fused_ce.LinearCrossEntropyLoss(4, 11, bias=True, weight=torch.ones(11)),
+    }
+    for name, state in load(release, "state_dicts").items():
+        modules[name].load_state_dict(state)
+        assert_close(modules[name].state_dict(), load(release, name).state_dict())
+
+
+def test_token_stats(release):
+    logits, _, target = load(release, "results")["inputs"]
+    stats = load(release, "token_stats")
+    assert type(stats) is fused_ce.TokenStats
+    assert_close(stats, fused_ce.token_stats(logits, target))
+
+
+def test_a_model_with_a_fused_head(release):
+    pytest.importorskip("transformers")
+    *_, target = load(release, "results")["inputs"]
+    model = load(release, "model")
+    with operators_run() as ran:
+        output = model(target.clamp(min=0), labels=target)
+    assert output.logits is None
+    assert "cpu_forward" in " ".join(ran)
+    assert_step(release, "model", output.loss, model.lm_head.weight)
+
+
+def test_a_benchmark_run(release):
+    run = report.load(release / "benchmark.json")
+    text = report.table(run)
+    assert run["cases"]
+    assert all(case["name"] in text for case in run["cases"])
