@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 import fused_ce
-from fused_ce._backends import native
+from fused_ce._kernels import native
 
 FORMAT = 1
 Run = dict[str, Any]

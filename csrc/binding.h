@@ -1,4 +1,4 @@
-// Turns the operators' arguments into a Problem. fused_ce/_backends/operators.py has the schemas.
+// Turns the operators' arguments into a Problem. fused_ce/_kernels/operators.py has the schemas.
 #pragma once
 
 #include <torch/csrc/stable/library.h>

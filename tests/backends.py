@@ -13,8 +13,8 @@ import torch
 from torch.utils.cpp_extension import CUDA_HOME
 
 import fused_ce
-from fused_ce._backends import native
-from fused_ce._backends.operators import OPERATORS, Operators
+from fused_ce._kernels import native
+from fused_ce._kernels.operators import OPERATORS, Operators
 
 from . import cuda_host
 

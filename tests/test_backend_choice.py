@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import fused_ce
-from fused_ce import _backends, cross_entropy, explain, use_backend
-from fused_ce._backends import native
+from fused_ce import cross_entropy, explain, use_backend
+from fused_ce._kernels import choice as _backends
+from fused_ce._kernels import native
 
 from .backends import operators_run, skip_unless_cuda_can_be_built
 

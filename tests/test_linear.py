@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import fused_ce
-from fused_ce import _chunks, linear_cross_entropy
+from fused_ce import linear_cross_entropy
+from fused_ce._linear import chunks as _chunks
 
 from .oracle import (
     DTYPES,

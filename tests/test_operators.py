@@ -7,8 +7,8 @@ from itertools import pairwise
 import pytest
 import torch
 
-from fused_ce import _shards
-from fused_ce._backends.operators import OPERATORS, Scalars
+from fused_ce._kernels.operators import OPERATORS, Scalars
+from fused_ce._parallel import exchange as _shards
 
 from . import backends
 from .backends import KERNELS, off_the_gpu

@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fused_ce
-from fused_ce._backends import triton as backend
+from fused_ce._kernels import triton as backend
 
 from .sass import disassemble
 

@@ -12,7 +12,7 @@
 namespace fused_ce::cpu {
 namespace {
 
-// In the order of INSTRUCTION_SETS in fused_ce/_backends/native.py.
+// In the order of INSTRUCTION_SETS in fused_ce/_kernels/native.py.
 enum Level : int64_t { kBaseline, kAvx2, kAvx512 };
 
 Level best_level() {

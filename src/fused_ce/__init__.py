@@ -1,11 +1,11 @@
 """A fused, drop-in cross-entropy loss for PyTorch."""
 
 from . import distributed, integrations
-from ._backends import use_backend
-from ._cross_entropy import FusedCrossEntropyFunction, cross_entropy, explain
-from ._linear import linear_cross_entropy
+from ._kernels.choice import use_backend
+from ._linear.cross_entropy import linear_cross_entropy
+from ._logits.cross_entropy import FusedCrossEntropyFunction, cross_entropy, explain
+from ._logits.token_stats import TokenStats, kl_div_with_logits, token_stats
 from ._modules import CrossEntropyLoss, LinearCrossEntropyLoss
-from ._token_losses import TokenStats, kl_div_with_logits, token_stats
 
 __version__ = "0.1.0"
 __all__ = [

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from . import __version__, cross_entropy, use_backend
-from ._backends import native, why_missing
+from ._kernels import native
+from ._kernels.choice import why_missing
 
 
 def parity_error(backend: str, device: torch.device) -> float:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._cross_entropy import cross_entropy
-from ._linear import linear_cross_entropy
+from ._linear.cross_entropy import linear_cross_entropy
+from ._logits.cross_entropy import cross_entropy
 from ._options import check_integer, check_options
 
 # To torch.fx, each loss is one call, as torch's own are.

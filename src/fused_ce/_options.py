@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._backends.operators import CROSS_ENTROPY, Scalars
+from ._kernels.operators import CROSS_ENTROPY, Scalars
 
 REDUCTIONS = ("mean", "sum", "none")
 

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _shards
-from ._backends import unfused
-from ._chunks import default_rows
-from ._linear import backend_for, check_head, run_chunked, wanted_gradients
+from ._kernels import blocks as unfused
+from ._linear.chunks import default_rows
+from ._linear.cross_entropy import backend_for, check_head, run_chunked, wanted_gradients
 from ._options import (
     REDUCTIONS,
     check_index_options,
@@ -18,7 +17,8 @@ from ._options import (
     make_scalars,
     statistics_dtype,
 )
-from ._sharded_loss import vocab_parallel_cross_entropy
+from ._parallel import exchange as _shards
+from ._parallel.cross_entropy import vocab_parallel_cross_entropy
 
 __all__ = ["vocab_parallel_cross_entropy", "vocab_parallel_linear_cross_entropy"]
 

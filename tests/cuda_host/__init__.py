@@ -10,8 +10,8 @@ from pathlib import Path
 import filelock
 import torch
 
-from fused_ce import _backends
-from fused_ce._backends import operators
+from fused_ce._kernels import choice as _backends
+from fused_ce._kernels import operators
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._cross_entropy import cross_entropy
-from .._linear import linear_cross_entropy
+from .._linear.cross_entropy import linear_cross_entropy
+from .._logits.cross_entropy import cross_entropy
 from ._deferred import DeferredLogits, DeferringLinear, refusal
 
 __all__ = ["causal_lm_loss", "fuse_lm_head"]

@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._backends import needs_plain_torch, unfused
-from ._backends.operators import OPERATORS, Scalars
-from ._options import check_integer, statistics_dtype
+from .._kernels import blocks as unfused
+from .._kernels.choice import needs_plain_torch
+from .._kernels.operators import OPERATORS, Scalars
+from .._options import check_integer, statistics_dtype
 
 # A rank that fails tells the others which of these to raise.
 _ERRORS = (IndexError, ValueError, TypeError, RuntimeError)

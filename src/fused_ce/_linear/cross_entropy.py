@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._backends import choose, needs_plain_torch, obstacle_in, reference
-from ._backends.operators import Scalars
-from ._chunks import default_rows
-from ._cross_entropy import cross_entropy
-from ._dtensor import is_dtensor
-from ._linear_autograd import LinearPlan, LinearSweep
-from ._options import (
+from .._kernels import reference
+from .._kernels.choice import choose, needs_plain_torch, obstacle_in
+from .._kernels.operators import Scalars
+from .._linear.autograd import LinearPlan, LinearSweep
+from .._linear.chunks import default_rows
+from .._logits.cross_entropy import cross_entropy
+from .._options import (
     check_index_options,
     check_index_target,
     check_integer,
@@ -23,7 +23,8 @@ from ._options import (
     make_scalars,
     on_device,
 )
-from ._shards import Shard
+from .._parallel.dtensor import is_dtensor
+from .._parallel.exchange import Shard
 
 
 def check_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _shards
-from ._backends.operators import OPERATORS, Scalars, library
-from ._options import statistics_dtype
+from .._kernels.operators import OPERATORS, Scalars, library
+from .._options import statistics_dtype
+from .._parallel import exchange as _shards
 
 # Every chunk reads the weight and its gradient again, so chunks have to be large. A GPU has more
 # arithmetic per byte of bandwidth, so it needs them larger.

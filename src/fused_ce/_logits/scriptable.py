@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import _reduction
 
-from ._backends import reference
+from .._kernels import reference
 
 
 def promoted_dtype(input: Tensor, target: Tensor, weight: Tensor | None) -> torch.dtype:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import native, unfused
+from . import blocks as unfused
+from . import native
 from .operators import OPERATORS, Operators, library
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -31,7 +32,7 @@ class Explanation(NamedTuple):
 
 def _triton() -> Any:
     """Imported late, because that is slow and fixes TRITON_INTERPRET."""
-    return importlib.import_module(f"{__name__}.triton")
+    return importlib.import_module(f"{__package__}.triton")
 
 
 for _key in ("CPU", "CUDA"):

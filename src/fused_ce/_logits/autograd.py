@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._backends import reference, transform_in_progress
-from ._backends.operators import CROSS_ENTROPY, OPERATORS, TOKEN_STATS, Scalars
-from ._layout import overlaps_itself
+from .._kernels import reference
+from .._kernels.choice import transform_in_progress
+from .._kernels.operators import CROSS_ENTROPY, OPERATORS, TOKEN_STATS, Scalars
+from .._layout import overlaps_itself
 
 
 class Plan(NamedTuple):

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _shards
-from ._autograd import Plan, can_overwrite, gradient_buffer
-from ._backends import choose, obstacle_in, reference
-from ._backends.operators import OPERATORS
-from ._layout import fold, position_shape
-from ._options import (
+from .._kernels import reference
+from .._kernels.choice import choose, obstacle_in
+from .._kernels.operators import OPERATORS
+from .._layout import fold, position_shape
+from .._logits.autograd import Plan, can_overwrite, gradient_buffer
+from .._options import (
     REDUCTIONS,
     check_index_options,
     check_index_target,
@@ -23,6 +23,7 @@ from ._options import (
     on_device,
     statistics_dtype,
 )
+from .._parallel import exchange as _shards
 
 
 class ShardedSweep(torch.autograd.Function):

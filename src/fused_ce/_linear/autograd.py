@@ -8,11 +8,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _shards
-from ._autograd import differentiate, in_torch_operations, needs_torch_operations
-from ._backends import reference
-from ._backends.operators import Scalars
-from ._chunks import Head, sweep_chunks
+from .._kernels import reference
+from .._kernels.operators import Scalars
+from .._linear.chunks import Head, sweep_chunks
+from .._logits.autograd import differentiate, in_torch_operations, needs_torch_operations
+from .._parallel import exchange as _shards
 
 
 class LinearPlan(NamedTuple):

@@ -7,8 +7,8 @@ import torch
 import triton
 from torch import Tensor
 
+from ..blocks import check_targets
 from ..operators import CROSS_ENTROPY, Scalars
-from ..unfused import check_targets
 from . import kernels
 
 INTERPRETED = not isinstance(kernels.sweep, triton.JITFunction)

@@ -9,19 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _dtensor, _scriptable
-from ._autograd import Plan, Sweep, can_overwrite
-from ._backends import (
+from .._kernels import reference
+from .._kernels.choice import (
     KERNEL_DTYPES,
     PLAIN_TYPES,
     Explanation,
     choose,
     obstacle_in,
-    reference,
     transform_in_progress,
 )
-from ._layout import fold, fold_like, position_shape
-from ._options import (
+from .._layout import fold, fold_like, position_shape
+from .._logits import scriptable as _scriptable
+from .._logits.autograd import Plan, Sweep, can_overwrite
+from .._options import (
     REDUCTIONS,
     check_options,
     class_dim,
@@ -30,6 +30,7 @@ from ._options import (
     make_scalars,
     on_device,
 )
+from .._parallel import dtensor as _dtensor
 
 _IRREGULAR = "the arguments look invalid, so torch judges them"
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ._backends import choose, obstacle_in
-from ._options import class_dim
-from ._sharded_loss import vocab_parallel_cross_entropy
+from .._kernels.choice import choose, obstacle_in
+from .._options import class_dim
+from .._parallel.cross_entropy import vocab_parallel_cross_entropy
 
 
 def is_dtensor(value: Any) -> bool:

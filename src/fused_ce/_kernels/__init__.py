@@ -1,0 +1,1 @@
+"""The operators, the backends that implement them, and the choice among those."""

@@ -1,0 +1,1 @@
+"""Losses from hidden states, which never hold all the logits."""

@@ -1,0 +1,1 @@
+"""Losses whose classes are split over ranks."""
