@@ -1,38 +1,68 @@
-# Each target first makes a virtual environment and builds the kernels, if either is out of date.
+# Each target first makes a virtual environment, and compiles whatever has changed.
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch>=2.10
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+PIP := $(BIN)/pip install -q --no-compile
 
-# The libraries are built in the checkout, so it is set up for one environment at a time.
-BUILT := build/built-for-$(notdir $(VENV))
+# The build takes the visible GPU by itself. Without one, the tests read the machine code of two
+# architectures, and the demo makes do with one unless the tests have built theirs.
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU)
+TESTED := 8.0;9.0+PTX
+ARCHITECTURES := $(TESTED)
+demo: ARCHITECTURES := $(if $(wildcard $(VENV)/has-test),$(TESTED),8.0+PTX)
+BUILD = TORCH_CUDA_ARCH_LIST="$(or $(TORCH_CUDA_ARCH_LIST),$(if $(GPU),,$(ARCHITECTURES)))"
 
-.PHONY: demo test test-install lint
+.PHONY: demo test test-install test-ports coverage lint wheel kernels
+.NOTPARALLEL:
 
-demo: $(BUILT)
+demo: $(VENV)/has-bench kernels
+	$(BIN)/python -m fused_ce
 	$(BIN)/python -m examples.tiny_lm
 	$(BIN)/python -m bench --suite quick
 
-test: $(BUILT)
+test: $(VENV)/has-test kernels
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 
-test-install: $(BUILT)
+test-install: $(VENV)/has-test kernels
 	$(BIN)/python -m pytest -q -m install $(ARGS)
 
-lint: $(BUILT)
+test-ports: $(VENV)/has-test kernels
+	$(BIN)/python -m pytest -q -n 2 -m ports $(ARGS)
+
+coverage: $(VENV)/has-test kernels
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/coverage combine -q
+	$(BIN)/coverage report
+
+lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \
 		| xargs $(BIN)/clang-format --dry-run --Werror
 
+# For every GPU, whichever is visible here. torch brings its own libraries, so they stay out.
+wheel: $(VENV)/has-torch
+	$(PIP) auditwheel build patchelf
+	rm -rf build/wheel build/lib.* dist/*.whl
+	CUDA_VISIBLE_DEVICES= FUSED_CE_REQUIRE_CPU=1 FUSED_CE_REQUIRE_CUDA=1 \
+		$(BIN)/python -m build --wheel --no-isolation --outdir build/wheel
+	$(BIN)/auditwheel repair --exclude libtorch_cpu.so --exclude libtorch_cuda.so \
+		--wheel-dir dist build/wheel/*.whl
+
+kernels: $(VENV)/has-torch
+	$(BUILD) $(BIN)/python setup.py -q build_ext --inplace
+
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
-$(BUILT): setup.py pyproject.toml $(shell find csrc -type f) $(VENV)/pyvenv.cfg
-	rm -f build/built-for-*
-	$(BIN)/pip install -q "$(TORCH)" "setuptools>=77"
-	$(BIN)/pip install -q --no-build-isolation -e ".[test,lint]"
-	$(BIN)/python -m fused_ce
-	mkdir -p build && touch $@
+$(VENV)/has-torch: $(VENV)/pyvenv.cfg
+	$(PIP) "$(TORCH)" "setuptools>=77"
+	touch $@
+
+$(VENV)/has-%: pyproject.toml $(VENV)/has-torch
+	$(BUILD) $(PIP) --no-build-isolation -e ".[$*]"
+	touch $@

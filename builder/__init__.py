@@ -1,0 +1,1 @@
+"""Builds the CPU and CUDA libraries. Not installed with the package."""
