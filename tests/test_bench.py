@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 
 import fused_ce
-from bench import cases, gpu_check, report, sweep
-from bench.measure import Contender, run_case
+from fused_ce._bench import cases, gpu_check, report, sweep
+from fused_ce._bench.measure import Contender, run_case
 
 from . import backends
 
 CPU = torch.device("cpu")
-STORED = sorted(Path(report.__file__).with_name("results").glob("*.json"))
+STORED = sorted(Path(__file__).parents[1].joinpath("bench/results").glob("*.json"))
 
 
 def bench(*arguments):

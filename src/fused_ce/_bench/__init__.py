@@ -1,0 +1,1 @@
+"""The benchmark, and the unattended GPU check that ends in it."""
