@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from bench.measure import peak_bytes
-from fused_ce.integrations.transformers import causal_lm_loss, fuse_lm_head
+from fused_ce._bench.measure import peak_bytes
+from fused_ce.integrations.transformers import fuse_lm_head, fuse_loss
 
 WAYS = ("stock", "fused loss", "fused head")
 
@@ -41,7 +41,7 @@ def time_what_follows(module: nn.Module, samples: list[float]) -> None:
 
 def train(model: Any, way: str, batches: list[Tensor]) -> Report:
     if way == "fused loss":
-        model.loss_function = causal_lm_loss
+        fuse_loss(model)
     elif way == "fused head":
         fuse_lm_head(model)
     samples: dict[str, list[float]] = {"loss": [], "head and loss": [], "step": []}

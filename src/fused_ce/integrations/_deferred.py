@@ -1,85 +1,187 @@
-"""Stands in for a model's logits, and records what the model does to them before its loss."""
+"""Makes a model's head return a stand-in for its logits, during one step."""
 
-from typing import Any, NoReturn
+import functools
+import types
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ._lazy_logits import LazyLogits
+from ._step import KEEP_LOGITS, Step
 
 
-def refusal(model_name: str, cause: str) -> NotImplementedError:
-    return NotImplementedError(
-        f"fuse_lm_head cannot fuse {model_name}: {cause}. Leave this model's head unfused; "
-        "causal_lm_loss may still serve as its loss_function."
-    )
+class HeadStep(Step):
+    def __init__(self, model: Any, options: dict[str, float]) -> None:
+        super().__init__("fuse_lm_head", type(model), options)
+        self.classes, self.heads, holders = find_heads(model)
+        self.grad_enabled = torch.is_grad_enabled()
+        # An FSDP unit may free its weights as soon as it returns, which is before the loss.
+        self.copies = any(_is_fsdp_unit(module) for module in holders)
+        self.deferred = False
+
+    def defer(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> LazyLogits:
+        if not torch.compiler.is_compiling() and type(weight) not in (Tensor, nn.Parameter):
+            self.refuse(f"its head's weight is a {type(weight).__name__}", KEEP_LOGITS)
+        if self.grad_enabled != torch.is_grad_enabled():
+            self.refuse("it runs its head with gradients switched on or off", KEEP_LOGITS)
+        if self.copies:
+            hidden, weight = hidden.clone(), weight.clone()
+            bias = None if bias is None else bias.clone()
+        self.deferred = True
+        return LazyLogits.of(hidden, weight, bias, self)
+
+    def reach(self) -> None:
+        self.reached = True
+        # DeepSpeed ZeRO-3 notices a parameter that is read outside its module. From then on it
+        # gathers it for the module that computes the loss, in forward and in backward.
+        for head in self.heads:
+            for module in head.modules():
+                for name, _ in module.named_parameters(recurse=False):
+                    getattr(module, name)
 
 
-class DeferredLogits:
-    """inner * head(hidden), or outer * tanh(that). Any other operation is refused."""
+def _is_fsdp_unit(module: nn.Module) -> bool:
+    # By name, since importing FSDP is slow, and not every build of torch has it.
+    names = ("FSDPModule", "FullyShardedDataParallel")
+    return any(kind.__name__ in names for kind in type(module).__mro__)
 
-    def __init__(
-        self, name: str, head: nn.Linear, hidden: Tensor, inner: float, outer: float | None
-    ) -> None:
-        self.name, self.head, self.hidden, self.inner, self.outer = name, head, hidden, inner, outer
-        self.shape = torch.Size((*hidden.shape[:-1], head.out_features))
-        self.device = hidden.device
 
-    def transform(self) -> dict[str, Any]:
-        return {"logit_scale": self.inner * (self.outer or 1.0), "softcap": self.outer}
+def find_heads(model: Any) -> tuple[int, list[Any], list[nn.Module]]:
+    """The number of classes, the modules that may make logits, and those within or around them."""
+    head = model.get_output_embeddings()
+    classes = getattr(head, "out_features", None)
+    square = classes == getattr(head, "in_features", None)
+    if classes is None or square:
+        config = model.config.get_text_config(decoder=True)
+        classes = getattr(config, "vocab_size", None) or classes or 0
+    if (
+        head is None
+        or isinstance(head, nn.Embedding)
+        or getattr(head, "out_features", classes) != classes
+    ):
+        # The model names no head, or names a layer that is none.
+        roots = [m for m in model.modules() if m is not model and _spans(m, classes)]
+    else:
+        roots = [head]
+    heads, holders = [], []
+    for root in roots:
+        path = _path_to(root, model)
+        if len(path) > 1 and not square and _spans(path[-2], classes):
+            root = path[-2]  # it owns the bias, so it may do the product itself
+        inner = [m for m in root.modules() if m is not root]
+        heads += [root, *(m for m in inner if isinstance(m, nn.Linear) and _spans(m, classes))]
+        holders += path + inner
+    return classes, heads, holders
 
-    def _refuse(self, operation: str) -> NoReturn:
-        raise refusal(self.name, f"it applies {operation} to its logits")
 
-    def _factor(self, number: Any) -> float:
-        if not isinstance(number, (int, float)) or number <= 0:
-            self._refuse("a factor that is not a positive number")
-        return number
+def _spans(module: nn.Module, classes: int) -> bool:
+    """Whether it is a linear layer with one output for each class, or has a bias for each."""
+    if isinstance(module, nn.Linear):
+        return module.out_features == classes
+    return any(p.shape == (classes,) for p in module.parameters(recurse=False))
 
-    def __mul__(self, number: Any) -> "DeferredLogits":
-        factor, source = self._factor(number), (self.name, self.head, self.hidden)
-        if self.outer is None:
-            return DeferredLogits(*source, self.inner * factor, None)
-        return DeferredLogits(*source, self.inner, self.outer * factor)
 
-    __rmul__ = __mul__
-
-    def __truediv__(self, number: Any) -> "DeferredLogits":
-        return self * (1 / self._factor(number))
-
-    def tanh(self) -> "DeferredLogits":
-        if self.outer is not None:
-            self._refuse("a second tanh")
-        return DeferredLogits(self.name, self.head, self.hidden, self.inner, 1.0)
-
-    def contiguous(self) -> "DeferredLogits":
-        return self
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-        if function is torch.tanh and not kwargs:
-            return args[0].tanh()
-        values = torch.utils._pytree.tree_leaves((args, kwargs))
-        next(x for x in values if isinstance(x, cls))._refuse(function.__name__)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "float":  # the kernels compute in float32 anyway
-            return self.contiguous
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        self._refuse(f".{name}")
-
-    def _refuse_operator(self, *operands: Any) -> NoReturn:
-        self._refuse("arithmetic or indexing other than scaling")
-
-    __add__ = __radd__ = __sub__ = __rsub__ = __neg__ = __pow__ = __matmul__ = _refuse_operator
-    __rtruediv__ = __getitem__ = __setitem__ = __lt__ = __gt__ = _refuse_operator
+def _path_to(module: nn.Module, model: nn.Module) -> list[nn.Module]:
+    """Breadth first, since a head is near the top of a model that may be very large."""
+    paths = [[child] for child in model.children()]
+    while paths:
+        for path in paths:
+            if path[-1] is module:
+                return path
+        paths = [[*path, child] for path in paths for child in path[-1].children()]
+    return []
 
 
 class DeferringLinear(nn.Linear):
-    """An ordinary linear layer, except while a fused model's training step is under way."""
+    """An ordinary linear layer, except while a fused model's step is under way."""
 
-    defer_for: str | None = None  # that model's name
+    fused_step: HeadStep | None = None
 
     def forward(self, input: Tensor) -> Any:
-        if self.defer_for is None:
+        if self.fused_step is None:
             return super().forward(input)
-        return DeferredLogits(self.defer_for, self, input, 1.0, None)
+        return self.fused_step.defer(input, self.weight, self.bias)
+
+
+class _DeferringProducts(TorchFunctionMode):
+    """Defers each matrix product that has one column for each class."""
+
+    def __init__(self, step: HeadStep) -> None:
+        super().__init__()
+        self.step = step
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs, step = function.__name__, kwargs or {}, self.step
+        # Gradients are off inside an autograd function, such as a quantised layer's.
+        if name in ("linear", "matmul") and torch.is_grad_enabled() == step.grad_enabled:
+            operands = _bind_product(*args, **kwargs)
+            hidden, weight, bias = operands
+            if isinstance(hidden, Tensor) and isinstance(weight, Tensor) and weight.dim() == 2:
+                weight = weight if name == "linear" else weight.t()
+                if weight.shape[0] == step.classes:
+                    return step.defer(hidden, weight, bias)
+        return function(*args, **kwargs)
+
+
+def _bind_product(input: Any, weight: Any = None, bias: Any = None, **others: Any) -> Any:
+    return input, None if others else weight, bias
+
+
+def _new_deferring(base: Any) -> Any:
+    """Pickles name this function."""
+    return object.__new__(_deferring_class(base))
+
+
+@functools.cache
+def _deferring_class(base: Any) -> Any:
+    if base is nn.Linear:
+        return DeferringLinear
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.fused_step is None:
+            return base.forward(self, *args, **kwargs)
+        if base.forward is nn.Linear.forward:
+            return self.fused_step.defer(*args, *kwargs.values(), self.weight, self.bias)
+        with _DeferringProducts(self.fused_step):
+            return base.forward(self, *args, **kwargs)
+
+    return subclass(
+        base, _new_deferring, forward=functools.wraps(base.forward)(forward), fused_step=None
+    )
+
+
+def subclass(base: Any, new: Any, **members: Any) -> Any:
+    """Under the same name, which checkpoints record. `new(base)` makes an empty instance."""
+    members["__reduce_ex__"] = lambda self, protocol: (new, (base,), self.__getstate__())
+    members["__module__"] = base.__module__
+    return type(base)(base.__name__, (base,), members)
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether its forward was replaced in a way that a change of class cannot get under."""
+    forward = vars(module).get("forward")
+    if "_hf_hook" in vars(module):  # a device map
+        forward = vars(module).get("_old_forward")
+    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+
+
+def change_class(module: nn.Module, new: Any) -> None:
+    """accelerate's hooks keep the bound forward, and put it on the module when they are removed."""
+    old = type(module).forward
+    module.__class__ = new
+    for name in ("forward", "_old_forward"):
+        if getattr(vars(module).get(name), "__func__", None) is old:
+            setattr(module, name, types.MethodType(new.forward, module))
+
+
+def is_deferring(head: nn.Module) -> bool:
+    return hasattr(type(head), "fused_step")
+
+
+def make_deferring(head: Any) -> None:
+    if not is_deferring(head):
+        change_class(head, _deferring_class(head.__class__))

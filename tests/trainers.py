@@ -1,0 +1,88 @@
+"""Tiny transformers models, and ways to compare a fused one with stock."""
+
+import contextlib
+
+import torch
+from torch.testing import assert_close
+
+from .backends import operators_run
+
+LINEAR_OPERATORS = {"sweep_chunks", "linear_chunks"}
+
+SMALL = {"vocab_size": 101, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+SMALL |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "initializer_range": 0.5}
+LLAMA = SMALL | {"intermediate_size": 24, "num_key_value_heads": 2}
+CONFIGS = {
+    "gpt2": SMALL | {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "llama": LLAMA,
+    "qwen2": LLAMA,
+    "gemma2": LLAMA | {"head_dim": 8, "final_logit_softcapping": 3.0},
+    "granite": LLAMA | {"logits_scaling": 4.0},
+    "cohere": LLAMA | {"logit_scale": 0.25},
+    "phi": LLAMA,  # its head has a bias
+    "mixtral": LLAMA | {"num_local_experts": 2, "output_router_logits": True},
+}
+BART = {"vocab_size": 101, "d_model": 16, "init_std": 0.5, "dropout": 0.0}
+for side in ("encoder", "decoder"):
+    BART |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 24}
+BERT = SMALL | {"intermediate_size": 24}
+BERT |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+OTHERS = {
+    "bart": ("AutoModelForSeq2SeqLM", BART),
+    "bert": ("AutoModelForMaskedLM", BERT),
+    "modernbert": ("AutoModelForMaskedLM", SMALL | {"cls_token_id": 1, "sep_token_id": 2}),
+}
+
+
+def make_model(kind, device="cpu", auto=None, **changes):
+    import transformers
+
+    usual, settings = OTHERS.get(kind) or ("AutoModelForCausalLM", CONFIGS[kind])
+    config = transformers.AutoConfig.for_model(kind, **settings | changes)
+    model = getattr(transformers, auto or usual).from_config(config)
+    return enliven(model).to(device).train()
+
+
+def enliven(model):
+    """A bias that starts at 0 would hide a fusion that drops it."""
+    with torch.no_grad():
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if name.endswith("bias") and tensor.is_floating_point() and not tensor.any():
+                tensor.normal_(0, 0.3)
+    return model
+
+
+def make_batch(rows=3, device="cpu"):
+    tokens = torch.randint(3, 101, (rows, 9), device=device)
+    labels = tokens.masked_fill(torch.arange(9, device=device) < tokens[:, :1] % 8, -100)
+    return {"input_ids": tokens, "labels": labels}
+
+
+@contextlib.contextmanager
+def fusion_of():
+    """Collects which fusion the operators show: ["fuse_lm_head"], ["fuse_loss"] or nothing."""
+    fusion = []
+    with operators_run() as ran:
+        yield fusion
+    if ran:
+        fusion.append("fuse_lm_head" if LINEAR_OPERATORS & set(ran) else "fuse_loss")
+
+
+def assert_same_gradients(model, stock):
+    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-5)
+
+
+def assert_same_step(fuse, model, stock, batch, **extra):
+    """Proves that `model` ran as `fuse` promises, and gave what `stock` gives."""
+    torch.manual_seed(0)
+    with fusion_of() as fusion:
+        output = model(**batch, **extra)
+        output.loss.backward()
+    torch.manual_seed(0)
+    expected = stock(**batch, **extra)
+    expected.loss.backward()
+    assert fusion == [fuse.__name__]
+    assert_close(output.loss, expected.loss)
+    assert_close(output.logits, None if fusion == ["fuse_lm_head"] else expected.logits)
+    assert_same_gradients(model, stock)
