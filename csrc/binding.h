@@ -36,11 +36,11 @@ class Binder {
                     "fused_ce: classes or positions must be adjacent in memory");
   }
 
-  void bind_inputs(const MaybeTensor& target, const MaybeTensor& other, const MaybeTensor& weight,
-                   const MaybeTensor& denominator, const MaybeTensor& upstream,
-                   const MaybeTensor& gradient, int64_t task, int64_t ignore_index,
-                   double smoothing, double scale, double softcap, double z_loss,
-                   int64_t class_offset, int64_t total_classes) {
+  void bind_inputs(const MaybeTensor& target, const MaybeTensor& soft_target,
+                   const MaybeTensor& weight, const MaybeTensor& denominator,
+                   const MaybeTensor& upstream, const MaybeTensor& gradient, int64_t task,
+                   int64_t ignore_index, double smoothing, double scale, double softcap,
+                   double z_loss, int64_t class_offset, int64_t total_classes) {
     Problem& p = problem;
     p.ignore_index = ignore_index;
     p.class_offset = class_offset;
@@ -49,20 +49,21 @@ class Binder {
                     "fused_ce: the logits' columns must lie inside the vocabulary");
     p.scale = float(scale);
     p.gain = float(softcap > 0 ? softcap : scale);
-    p.squeeze = float(softcap > 0 ? scale / softcap : 0);
-    p.rate = float((softcap > 0 ? softcap : scale) * 1.4426950408889634);
-    p.keep = float(1 - smoothing);
-    p.spread = float(smoothing / double(p.total_classes));
+    p.tanh_scale = float(softcap > 0 ? scale / softcap : 0);
+    p.gain_log2e = float((softcap > 0 ? softcap : scale) * 1.4426950408889634);
+    p.confidence = float(1 - smoothing);
+    p.smoothing_per_class = float(smoothing / double(p.total_classes));
     p.z_loss = float(z_loss);
 
-    const bool general = other || smoothing > 0 || softcap > 0;
+    const bool general = soft_target || smoothing > 0 || softcap > 0;
     p.kind = task == kTokenTask        ? Kind::kToken
              : task == kDivergenceTask ? Kind::kDivergence
              : general                 ? Kind::kGeneral
                                        : Kind::kPlain;
-    STD_TORCH_CHECK(other || task != kDivergenceTask, "fused_ce: KL needs the teacher's logits");
+    STD_TORCH_CHECK(soft_target || task != kDivergenceTask,
+                    "fused_ce: KL needs the teacher's logits");
 
-    if (other) p.other = like_logits(*other, "other");
+    if (soft_target) p.soft_target = like_logits(*soft_target, "soft_target");
     if (gradient) {
       p.gradient = like_logits(*gradient, "gradient");
       STD_TORCH_CHECK(upstream && p.gradient.dtype == p.logits.dtype,
@@ -131,17 +132,18 @@ class Binder {
 using Runner = void (*)(const Problem&, const Tensor& logits);
 
 template <Runner Run>
-void forward_operator(Tensor logits, MaybeTensor target, MaybeTensor other, MaybeTensor weight,
-                      MaybeTensor denominator, MaybeTensor upstream, MaybeTensor gradient,
-                      Tensor stats, Tensor value, MaybeTensor kept_weight, MaybeTensor prediction,
-                      int64_t task, int64_t ignore_index, double smoothing, double scale,
-                      double softcap, double z_loss, int64_t class_offset, int64_t total_classes) {
+void forward_operator(Tensor logits, MaybeTensor target, MaybeTensor soft_target,
+                      MaybeTensor weight, MaybeTensor denominator, MaybeTensor upstream,
+                      MaybeTensor gradient, Tensor stats, Tensor value, MaybeTensor mean_divisor,
+                      MaybeTensor prediction, int64_t task, int64_t ignore_index, double smoothing,
+                      double scale, double softcap, double z_loss, int64_t class_offset,
+                      int64_t total_classes) {
   Binder b(logits);
-  b.bind_inputs(target, other, weight, denominator, upstream, gradient, task, ignore_index,
+  b.bind_inputs(target, soft_target, weight, denominator, upstream, gradient, task, ignore_index,
                 smoothing, scale, softcap, z_loss, class_offset, total_classes);
   Problem& p = b.problem;
   STD_TORCH_CHECK(
-      !gradient || (task == 0 && !kept_weight),
+      !gradient || (task == 0 && !mean_divisor),
       "fused_ce: forward writes a gradient only for cross-entropy with a known divisor");
   STD_TORCH_CHECK(b.is_token() == prediction.has_value(),
                   "fused_ce: a prediction goes with token statistics");
@@ -151,23 +153,23 @@ void forward_operator(Tensor logits, MaybeTensor target, MaybeTensor other, Mayb
   } else {
     p.total = b.flat<float>(value, 1, "value");
   }
-  p.kept_weight = b.flat<float>(kept_weight, 1, "kept_weight");
+  p.mean_divisor = b.flat<float>(mean_divisor, 1, "mean_divisor");
   p.prediction = b.flat<int64_t>(prediction, p.positions, "prediction");
   Run(p, logits);
 }
 
 template <Runner Run>
-void backward_operator(Tensor logits, MaybeTensor target, MaybeTensor other, MaybeTensor weight,
-                       MaybeTensor denominator, Tensor upstream, Tensor gradient, Tensor stats,
-                       MaybeTensor guess, int64_t task, int64_t ignore_index, double smoothing,
-                       double scale, double softcap, double z_loss, int64_t class_offset,
-                       int64_t total_classes) {
+void backward_operator(Tensor logits, MaybeTensor target, MaybeTensor soft_target,
+                       MaybeTensor weight, MaybeTensor denominator, Tensor upstream,
+                       Tensor gradient, Tensor stats, MaybeTensor expected_upstream, int64_t task,
+                       int64_t ignore_index, double smoothing, double scale, double softcap,
+                       double z_loss, int64_t class_offset, int64_t total_classes) {
   Binder b(logits);
-  b.bind_inputs(target, other, weight, denominator, upstream, gradient, task, ignore_index,
+  b.bind_inputs(target, soft_target, weight, denominator, upstream, gradient, task, ignore_index,
                 smoothing, scale, softcap, z_loss, class_offset, total_classes);
   Problem& p = b.problem;
   p.stats = b.flat<float>(stats, 4 * p.positions, "stats");
-  p.guess = b.flat<float>(guess, 1, "guess");
+  p.expected_upstream = b.flat<float>(expected_upstream, 1, "expected_upstream");
   Run(p, logits);
 }
 

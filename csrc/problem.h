@@ -49,30 +49,30 @@ struct Problem {
   int classes;
 
   Operand logits;
-  Operand other;     // probability targets or teacher logits; may be null
-  Operand gradient;  // may be null in forward, and may be the logits themselves
+  Operand soft_target;  // probability targets or teacher logits; may be null
+  Operand gradient;     // may be null in forward, and may be the logits themselves
 
   const int64_t* target;  // null when there are no index targets
   const float* weight;    // indexed by the class in the whole vocabulary; may be null
   int64_t ignore_index;
   int64_t class_offset, total_classes;  // where these columns lie in the whole vocabulary
 
-  // Kernels work on u = x, or u = tanh(squeeze * x) under a soft cap. The logit is z = gain * u.
-  float scale, gain, squeeze;
-  float rate;          // gain * log2(e)
-  float keep, spread;  // 1 - smoothing, and smoothing / total_classes
+  // Kernels work on u = x, or u = tanh(tanh_scale * x) under a soft cap. The logit is z = gain * u.
+  float scale, gain, tanh_scale;
+  float gain_log2e;                       // gain * log2(e)
+  float confidence, smoothing_per_class;  // 1 - smoothing, and smoothing / total_classes
   float z_loss;
 
   float* stats;         // (4, positions): all that backward needs besides the inputs
   float* values;        // (positions), or (3, positions) for kToken; null when reducing
   int64_t* prediction;  // kToken only
   float* total;         // the reduced loss; null when not reducing
-  float* kept_weight;   // if set, receives the mean's own denominator, which then divides `total`
+  float* mean_divisor;  // if set, receives the mean's own denominator, which then divides `total`
   const float* denominator;  // if set, divides `total` and the gradient
 
-  const float* upstream;    // shaped like `values`, or one number
-  int64_t upstream_stride;  // 0 for one number
-  const float* guess;       // if equal to the upstream number, `gradient` is already right
+  const float* upstream;           // shaped like `values`, or one number
+  int64_t upstream_stride;         // 0 for one number
+  const float* expected_upstream;  // if equal to the upstream number, `gradient` is already right
 };
 
 // The sums behind a reduced loss.

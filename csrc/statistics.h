@@ -46,13 +46,13 @@ FCE_INLINE F log1p_small(F x) {
 
 // With d = u - max and e = exp(gain * d); a prime marks the teacher's.
 enum Slot {
-  kSum = 0,       // sum of e
-  kMass = 1,      // kGeneral: sum of a, the target's weighted probabilities
-  kGap = 2,       // kGeneral: sum of -a * d
-  kDepth = 1,     // kToken: sum of -e * d
-  kOtherSum = 1,  // kDivergence: sum of e'
-  kCross = 2,     // kDivergence: sum of e' * (d' - d)
-  kExcess = 3,    // kDivergence: sum of e - e', kept apart because it cancels
+  kSum = 0,            // sum of e
+  kMass = 1,           // kGeneral: sum of a, the target's weighted probabilities
+  kGap = 2,            // kGeneral: sum of -a * d
+  kEntropySum = 1,     // kToken: sum of -e * d
+  kTeacherSum = 1,     // kDivergence: sum of e'
+  kLogRatioSum = 2,    // kDivergence: sum of e' * (d' - d)
+  kSumDifference = 3,  // kDivergence: sum of e - e', kept apart because it cancels
 };
 
 template <Kind K>
@@ -68,17 +68,18 @@ struct Sums {
 
 template <class F>
 struct Stats {
-  F max, other_max;
+  F max, teacher_max;
   Sums<F> sums;
-  F peak;        // kToken: the largest raw logit, since a soft cap can round two to one value
-  Int<F> index;  // kToken: the first column that holds it
+  F argmax_value;  // kToken: the largest raw logit, since a soft cap can round two to one value
+  Int<F> argmax;   // kToken: the first column that holds it
 };
 
 // One class at one position.
 template <class F>
 struct Element {
   F x, u;
-  F other;  // kGeneral: a, without the index target's share. kDivergence: the teacher's logit.
+  F soft_target;  // kGeneral: a, without the index target's share. kDivergence: the teacher's
+                  // logit.
 };
 
 // With -0, GCC stores vectors. With 0 it would clear the struct by a slow string instruction.
@@ -95,71 +96,75 @@ FCE_INLINE Stats<F> no_stats() {
 
 template <Kind K>
 FCE_INLINE bool is_capped(const Problem& p) {
-  return (K == Kind::kGeneral || K == Kind::kToken) && p.squeeze != 0.f;
+  return (K == Kind::kGeneral || K == Kind::kToken) && p.tanh_scale != 0.f;
 }
 
 template <Kind K>
-FCE_INLINE bool has_other(const Problem& p) {
-  return K == Kind::kDivergence || (K == Kind::kGeneral && p.other.data);
+FCE_INLINE bool has_soft_target(const Problem& p) {
+  return K == Kind::kDivergence || (K == Kind::kGeneral && p.soft_target.data);
 }
 
 // Whether every class has a share of the target.
 template <Kind K>
 FCE_INLINE bool is_dense(const Problem& p) {
-  return K == Kind::kGeneral && (p.other.data != nullptr || p.spread != 0.f);
+  return K == Kind::kGeneral && (p.soft_target.data != nullptr || p.smoothing_per_class != 0.f);
 }
 
 template <Kind K, class F>
-FCE_INLINE F squash(const Problem& p, F x) {
-  return is_capped<K>(p) ? Math<F>::tanh(x * p.squeeze) : x;
+FCE_INLINE F soft_cap(const Problem& p, F x) {
+  return is_capped<K>(p) ? Math<F>::tanh(x * p.tanh_scale) : x;
 }
 
-// Builds N elements. `read_other` and `read_weight` fill an F[N], and run only when needed.
-template <Kind K, class F, int N, class ReadOther, class ReadWeight>
-FCE_INLINE void make_elements(const Problem& p, const F (&x)[N], ReadOther read_other,
+// Builds N elements. `read_soft_target` and `read_weight` fill an F[N], and run only when needed.
+template <Kind K, class F, int N, class ReadSoftTarget, class ReadWeight>
+FCE_INLINE void make_elements(const Problem& p, const F (&x)[N], ReadSoftTarget read_soft_target,
                               ReadWeight read_weight, Element<F> (&out)[N]) {
-  F other[N] = {};
-  if (has_other<K>(p)) read_other(other);
+  F soft_target[N] = {};
+  if (has_soft_target<K>(p)) read_soft_target(soft_target);
   if (is_dense<K>(p)) {
     FCE_UNROLL
-    for (int i = 0; i < N; ++i) other[i] = p.keep * other[i] + p.spread;
+    for (int i = 0; i < N; ++i)
+      soft_target[i] = p.confidence * soft_target[i] + p.smoothing_per_class;
     if (p.weight) {
       F weight[N];
       read_weight(weight);
       FCE_UNROLL
-      for (int i = 0; i < N; ++i) other[i] *= weight[i];
+      for (int i = 0; i < N; ++i) soft_target[i] *= weight[i];
     }
   }
   FCE_UNROLL
-  for (int i = 0; i < N; ++i) out[i] = {x[i], x[i], other[i]};
+  for (int i = 0; i < N; ++i) out[i] = {x[i], x[i], soft_target[i]};
   if (is_capped<K>(p)) {
     FCE_UNROLL
-    for (int i = 0; i < N; ++i) out[i].u = squash<K>(p, x[i]);
+    for (int i = 0; i < N; ++i) out[i].u = soft_cap<K>(p, x[i]);
   }
 }
 
 template <class F>
-FCE_INLINE F decay(const Problem& p, F d) {
-  return Math<F>::exp2(d * p.rate);
+FCE_INLINE F scaled_exp(const Problem& p, F d) {
+  return Math<F>::exp2(d * p.gain_log2e);
 }
 
-// The same sums against maxima that are higher by -d and -other_d.
+// The same sums against maxima that are higher by -d and -teacher_d.
 template <Kind K, class F>
-FCE_INLINE Sums<F> shift(const Problem& p, const Sums<F>& s, F d, F other_d, F e) {
+FCE_INLINE Sums<F> shift(const Problem& p, const Sums<F>& s, F d, F teacher_d, F e) {
   Sums<F> out = s;
   out.at[kSum] = e * s.at[kSum];
   if constexpr (K == Kind::kGeneral) {
     out.at[kGap] = s.at[kGap] - s.at[kMass] * d;
   } else if constexpr (K == Kind::kToken) {
-    out.at[kDepth] = e > 0.f ? e * (s.at[kDepth] - s.at[kSum] * d) : F{};
+    out.at[kEntropySum] = e > 0.f ? e * (s.at[kEntropySum] - s.at[kSum] * d) : F{};
   } else if constexpr (K == Kind::kDivergence) {
-    const F other_e = decay(p, other_d), delta = other_d - d, log_ratio = delta * -p.gain;
-    out.at[kOtherSum] = other_e * s.at[kOtherSum];
-    out.at[kCross] =
-        out.at[kOtherSum] > 0.f ? other_e * (s.at[kCross] + s.at[kOtherSum] * delta) : F{};
-    out.at[kExcess] = within(log_ratio, 0.25f)
-                          ? other_e * (s.at[kExcess] + s.at[kSum] * expm1_small(log_ratio))
-                          : out.at[kSum] - out.at[kOtherSum];
+    const F teacher_e = scaled_exp(p, teacher_d), delta = teacher_d - d,
+            log_ratio = delta * -p.gain;
+    out.at[kTeacherSum] = teacher_e * s.at[kTeacherSum];
+    out.at[kLogRatioSum] = out.at[kTeacherSum] > 0.f
+                               ? teacher_e * (s.at[kLogRatioSum] + s.at[kTeacherSum] * delta)
+                               : F{};
+    out.at[kSumDifference] =
+        within(log_ratio, 0.25f)
+            ? teacher_e * (s.at[kSumDifference] + s.at[kSum] * expm1_small(log_ratio))
+            : out.at[kSum] - out.at[kTeacherSum];
   }
   return out;
 }
@@ -168,9 +173,9 @@ FCE_INLINE Sums<F> shift(const Problem& p, const Sums<F>& s, F d, F other_d, F e
 template <Kind K, class F>
 FCE_INLINE Sums<F> terms(const Problem& p, const Stats<F>& s, const Element<F>& element) {
   const F one = splat<F>(1.f), zero = splat<F>(-0.f), d = element.u - s.max;
-  const F second = K == Kind::kGeneral ? element.other : K == Kind::kToken ? zero : one;
-  return shift<K>(p, Sums<F>{{one, second, zero, zero}}, d, element.other - s.other_max,
-                  decay(p, d));
+  const F second = K == Kind::kGeneral ? element.soft_target : K == Kind::kToken ? zero : one;
+  return shift<K>(p, Sums<F>{{one, second, zero, zero}}, d, element.soft_target - s.teacher_max,
+                  scaled_exp(p, d));
 }
 
 template <Kind K, class F>
@@ -181,44 +186,47 @@ FCE_INLINE void add(Sums<F>& sums, const Sums<F>& more) {
 
 // Moves `s` to maxima that are at least its own, and returns the factor applied to its sum.
 template <Kind K, class F>
-FCE_INLINE F rebase(const Problem& p, Stats<F>& s, F max, F other_max) {
+FCE_INLINE F rescale(const Problem& p, Stats<F>& s, F max, F teacher_max) {
   // An overflow to -inf here would turn a mass of 0 into NaN.
   const F d = K == Kind::kGeneral ? Math<F>::max(s.max - max, splat<F>(kLowest)) : s.max - max;
-  const F e = decay(p, d);
-  s.sums = shift<K>(p, s.sums, d, s.other_max - other_max, e);
+  const F e = scaled_exp(p, d);
+  s.sums = shift<K>(p, s.sums, d, s.teacher_max - teacher_max, e);
   s.max = max;
-  s.other_max = other_max;
+  s.teacher_max = teacher_max;
   return e;
 }
 
 // Columns must come in rising order. NaN counts as the largest, as in torch.argmax.
 template <class F>
-FCE_INLINE void track_peak(Stats<F>& s, F x, Int<F> column) {
+FCE_INLINE void track_argmax(Stats<F>& s, F x, Int<F> column) {
   const F key = x == x ? x : splat<F>(kInfinity);
-  s.index = key > s.peak ? column : s.index;
-  s.peak = Math<F>::max(s.peak, key);
+  s.argmax = key > s.argmax_value ? column : s.argmax;
+  s.argmax_value = Math<F>::max(s.argmax_value, key);
 }
 
 template <class F>
-FCE_INLINE void merge_peak(Stats<F>& s, F peak, Int<F> index) {
-  s.index = ((peak > s.peak) | ((peak == s.peak) & (index < s.index))) ? index : s.index;
-  s.peak = Math<F>::max(s.peak, peak);
+FCE_INLINE void merge_argmax(Stats<F>& s, F argmax_value, Int<F> index) {
+  s.argmax =
+      ((argmax_value > s.argmax_value) | ((argmax_value == s.argmax_value) & (index < s.argmax)))
+          ? index
+          : s.argmax;
+  s.argmax_value = Math<F>::max(s.argmax_value, argmax_value);
 }
 
 // Statistics under construction. The sums are compensated (Kahan): behind a confident prediction,
 // thousands of terms are each too small to change the sum, yet together they are the whole loss.
 template <Kind K, class F>
-struct Running {
+struct OnlineSoftmax {
   Stats<F> stats = no_stats<F>();
-  Sums<F> lost = no_sums<F>();
+  Sums<F> compensation = no_sums<F>();
 
-  FCE_INLINE void raise(const Problem& p, F max, F other_max) {
+  FCE_INLINE void raise_max(const Problem& p, F max, F teacher_max) {
     if constexpr (K == Kind::kDivergence) {
-      lost.at[kOtherSum] *= decay(p, stats.other_max - other_max);
+      compensation.at[kTeacherSum] *= scaled_exp(p, stats.teacher_max - teacher_max);
     }
-    const F e = rebase<K>(p, stats, max, other_max);
-    lost.at[kSum] *= e;
-    if constexpr (K == Kind::kToken) lost.at[kDepth] *= e;
+    const F e = rescale<K>(p, stats, max, teacher_max);
+    compensation.at[kSum] *= e;
+    if constexpr (K == Kind::kToken) compensation.at[kEntropySum] *= e;
   }
 
   FCE_INLINE void accumulate(const Sums<F>& more) {
@@ -227,9 +235,9 @@ struct Running {
       const F before = stats.sums.at[i];
       // The last two slots may be infinite, where compensation would give NaN.
       if (i < 2) {
-        const F term = more.at[i] + lost.at[i];
+        const F term = more.at[i] + compensation.at[i];
         stats.sums.at[i] = before + term;
-        lost.at[i] = term - (stats.sums.at[i] - before);
+        compensation.at[i] = term - (stats.sums.at[i] - before);
       } else {
         stats.sums.at[i] = before + more.at[i];
       }
@@ -238,17 +246,18 @@ struct Running {
 
   // Takes in the first `count` elements, which lie in adjacent columns.
   template <int N>
-  FCE_INLINE void absorb(const Problem& p, const Element<F> (&elements)[N], int column,
-                         int count = N) {
-    F max = stats.max, other_max = stats.other_max;
+  FCE_INLINE void add_elements(const Problem& p, const Element<F> (&elements)[N], int column,
+                               int count = N) {
+    F max = stats.max, teacher_max = stats.teacher_max;
     FCE_UNROLL
     for (int i = 0; i < N; ++i) {
       if (i >= count) break;
       max = Math<F>::max(max, elements[i].u);
-      if constexpr (K == Kind::kDivergence) other_max = Math<F>::max(other_max, elements[i].other);
-      if constexpr (K == Kind::kToken) track_peak(stats, elements[i].x, Int<F>{} + (column + i));
+      if constexpr (K == Kind::kDivergence)
+        teacher_max = Math<F>::max(teacher_max, elements[i].soft_target);
+      if constexpr (K == Kind::kToken) track_argmax(stats, elements[i].x, Int<F>{} + (column + i));
     }
-    raise(p, max, other_max);
+    raise_max(p, max, teacher_max);
     Sums<F> tile = terms<K>(p, stats, elements[0]);
     FCE_UNROLL
     for (int i = 1; i < N; ++i) {
@@ -259,10 +268,11 @@ struct Running {
   }
 
   FCE_INLINE void merge(const Problem& p, Stats<F> part) {
-    raise(p, Math<F>::max(stats.max, part.max), Math<F>::max(stats.other_max, part.other_max));
-    rebase<K>(p, part, stats.max, stats.other_max);
+    raise_max(p, Math<F>::max(stats.max, part.max),
+              Math<F>::max(stats.teacher_max, part.teacher_max));
+    rescale<K>(p, part, stats.max, stats.teacher_max);
     accumulate(part.sums);
-    if constexpr (K == Kind::kToken) merge_peak(stats, part.peak, part.index);
+    if constexpr (K == Kind::kToken) merge_argmax(stats, part.argmax_value, part.argmax);
   }
 };
 

@@ -1,4 +1,4 @@
-// The per-position work around a sweep, with one position in each lane.
+// The per-position work around the loops over classes, with one position in each lane.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -27,9 +27,9 @@ FCE_INLINE S& lane(V& vector, int i) {
   return reinterpret_cast<S*>(&vector)[unsigned(i) % kLanes];
 }
 
-FCE_INLINE Vec load_other(const Problem& p, int64_t offset, int count) {
-  return with_dtype(p.other.dtype, [&]<class T>(T) FCE_LAMBDA {
-    return load(static_cast<const T*>(p.other.data) + offset, count);
+FCE_INLINE Vec load_soft_target(const Problem& p, int64_t offset, int count) {
+  return with_dtype(p.soft_target.dtype, [&]<class T>(T) FCE_LAMBDA {
+    return load(static_cast<const T*>(p.soft_target.data) + offset, count);
   });
 }
 
@@ -48,7 +48,7 @@ struct Positions {
       lane<int>(group.kept, i) = label.kept;
       lane<int>(group.column, i) = label.column;
       lane<float>(group.weight, i) = label.weight;
-      lane<float>(group.hit, i) = label.hit;
+      lane<float>(group.target_mass, i) = label.target_mass;
     }
   }
 
@@ -57,37 +57,37 @@ struct Positions {
   }
 
   // Writes the saved statistics and the values.
-  Totals<double> conclude_all(const Running<K, Vec>* running) {
+  Totals<double> finalize_all(const OnlineSoftmax<K, Vec>* online) {
     const int groups = (batch.count + kLanes - 1) / kLanes;
-    Vec picked[kMaxGroups];
-    picked[groups - 1] = Vec{};
+    Vec target_logit[kMaxGroups];
+    target_logit[groups - 1] = Vec{};
     const T* logits = place.in<T>(p.logits);
     for (int i = 0; i < batch.count; ++i, logits += p.logits.inner_stride) {
       const int column = lane<int>(labels[unsigned(i) / kLanes].column, i);
-      lane<float>(picked[unsigned(i) / kLanes], i) =
+      lane<float>(target_logit[unsigned(i) / kLanes], i) =
           column >= 0 ? load_one(logits + column * p.logits.class_stride) : 0.f;
     }
     Totals<Vec> totals = {};
     for (int g = 0; g < groups; ++g) {
       const int count = at_most(kLanes, batch.count - g * kLanes);
       const int64_t first = batch.first + g * kLanes;
-      const Outcome<Vec> outcome = conclude<K>(p, running[g].stats, labels[g], picked[g]);
+      const Result<Vec> result = finalize<K>(p, online[g].stats, labels[g], target_logit[g]);
       for (int row = 0; row < kSavedRows; ++row) {
-        store(p.stats + row * p.positions + first, outcome.saved[row], count);
+        store(p.stats + row * p.positions + first, result.saved[row], count);
       }
       for (int row = 0; p.values && row < kValues<K>; ++row) {
-        store(p.values + row * p.positions + first, outcome.values[row], count);
+        store(p.values + row * p.positions + first, result.values[row], count);
       }
       for (int i = 0; K == Kind::kToken && i < count; ++i) {
-        p.prediction[first + i] = running[g].stats.index[i];
+        p.prediction[first + i] = online[g].stats.argmax[i];
       }
-      totals.loss += labels[g].kept != 0 ? outcome.values[0] : Vec{};
+      totals.loss += labels[g].kept != 0 ? result.values[0] : Vec{};
       totals.weight += labels[g].weight;
     }
     return {sum_of_lanes(totals.loss), sum_of_lanes(totals.weight)};
   }
 
-  void make_slopes(Slope<Vec>* slopes) {
+  void make_coefficients(Coefficients<Vec>* groups) {
     for (int g = 0; g * kLanes < batch.count; ++g) {
       const int count = at_most(kLanes, batch.count - g * kLanes);
       const int64_t first = batch.first + g * kLanes;
@@ -99,7 +99,7 @@ struct Positions {
         upstream[row] = p.upstream_stride ? load(p.upstream + row * p.positions + first, count)
                                           : splat<Vec>(*p.upstream);
       }
-      slopes[g] = make_slope<K>(p, saved, labels[g], upstream);
+      groups[g] = gradient_coefficients<K>(p, saved, labels[g], upstream);
     }
   }
 };

@@ -57,7 +57,7 @@ void run_forward(const Problem& p, const Tensor&) {
 }
 
 void run_backward(const Problem& p, const Tensor&) {
-  if (guessed_right(p)) return;
+  if (gradient_is_written(p)) return;
   ask_for_huge_pages(p);
   Schedule(p, kernels_for(p)).backward();
 }

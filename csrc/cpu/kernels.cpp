@@ -13,30 +13,33 @@ static_assert(sizeof(Stats<float>) == sizeof(Partial));
 // Each kernel copies the problem: otherwise every store might change it, and forces a reload.
 
 template <Kind K, class T>
-[[gnu::noinline]] void measure(const Problem& shared, int64_t position, int segment, Partial* out) {
+[[gnu::noinline]] void compute_stats(const Problem& shared, int64_t position, int segment,
+                                     Partial* out) {
   const Problem p = shared;
   if (!kReadsIgnored<K> && !read_label(p, position).kept) return;
   const int begin = segment * kSegment, end = at_most(begin + kSegment, p.classes);
-  const Stats<float> stats = Row<K, T>(p, Place(p, position)).template measure<false>(begin, end);
+  const Stats<float> stats =
+      Row<K, T>(p, Place(p, position)).template compute_stats<false>(begin, end);
   std::memcpy(out, &stats, sizeof stats);
 }
 
-// Measures the segments unless `partials` has them. Never inlined, nor is measure: two copies might
-// fuse different multiplications and additions, and the bits would depend on the thread count.
+// Reads the segments unless `partials` has them. Never inlined, nor is compute_stats: two copies
+// might fuse different multiplications and additions, and the bits would depend on the thread
+// count.
 template <Kind K, class T>
 [[gnu::noinline]] Stats<float> merge_segments(const Problem& p, Batch batch, int row,
                                               const Partial* partials) {
   const int segments = (p.classes + kSegment - 1) / kSegment;
-  Running<K, float> running;
+  OnlineSoftmax<K, float> online;
   for (int segment = 0; segment < segments; ++segment) {
     Partial partial;
     if (partials) partial = partials[int64_t{row} * segments + segment];
-    else measure<K, T>(p, batch.first + row, segment, &partial);
+    else compute_stats<K, T>(p, batch.first + row, segment, &partial);
     Stats<float> part;
     std::memcpy(&part, &partial, sizeof part);
-    running.merge(p, part);
+    online.merge(p, part);
   }
-  return running.stats;
+  return online.stats;
 }
 
 Exponentials exponentials_in(float* scratch, int row, int classes, const void* gradient) {
@@ -47,24 +50,25 @@ Exponentials exponentials_in(float* scratch, int row, int classes, const void* g
 template <Kind K, class T>
 void write_gradient(Positions<K, T>& positions, int begin, int end, float* scratch) {
   const Problem p = positions.p;
-  Slope<Vec> slopes[kMaxGroups];
-  positions.make_slopes(slopes);
+  Coefficients<Vec> groups[kMaxGroups];
+  positions.make_coefficients(groups);
   Place place = positions.place;
   const int count = positions.batch.count;
   if (p.logits.class_stride != 1) {
-    Planes<K, T>(p, place).write_gradient(slopes, count, place.in<T>(p.gradient), begin, end);
+    Planes<K, T>(p, place).write_gradient(groups, count, place.in<T>(p.gradient), begin, end);
     return;
   }
   for (int i = 0; i < count; ++i, ++place.inner) {
-    Slope<Vec>& group = slopes[unsigned(i) / kLanes];
+    Coefficients<Vec>& group = groups[unsigned(i) / kLanes];
     T* out = place.in<T>(p.gradient);
     const Row<K, T> row(p, place);
     if (!lane<int>(group.active, i)) {
       std::memset(out + begin, 0, (end - begin) * sizeof(T));
     } else if (K == Kind::kPlain && scratch) {
-      row.write_gradient(spread_lane(group, i), out, exponentials_in(scratch, i, p.classes, out));
+      row.write_gradient(broadcast_lane(group, i), out,
+                         exponentials_in(scratch, i, p.classes, out));
     } else {
-      row.write_gradient(spread_lane(group, i), out, begin, end);
+      row.write_gradient(broadcast_lane(group, i), out, begin, end);
     }
   }
 }
@@ -75,34 +79,34 @@ Totals<double> forward(const Problem& shared, Batch batch, const Partial* partia
   const Problem p = shared;
   Positions<K, T> positions(shared, batch);
   // A batch is often one row, so only the groups in use are initialised.
-  alignas(Running<K, Vec>) char storage[kMaxGroups * sizeof(Running<K, Vec>)];
-  auto* running = reinterpret_cast<Running<K, Vec>*>(storage);
-  for (int g = 0; g * kLanes < batch.count; ++g) new (running + g) Running<K, Vec>;
+  alignas(OnlineSoftmax<K, Vec>) char storage[kMaxGroups * sizeof(OnlineSoftmax<K, Vec>)];
+  auto* online = reinterpret_cast<OnlineSoftmax<K, Vec>*>(storage);
+  for (int g = 0; g * kLanes < batch.count; ++g) new (online + g) OnlineSoftmax<K, Vec>;
 
   Place place = positions.place;
   if (p.logits.class_stride != 1) {
-    Planes<K, T>(p, place).measure(batch.count, running);
+    Planes<K, T>(p, place).compute_stats(batch.count, online);
   } else if (has_short_rows<K>(p)) {
     for (int g = 0; g * kLanes < batch.count; ++g, place.inner += kLanes) {
       const int rows = batch.count - g * kLanes;
-      measure_short_rows<K, T>(p, place, rows, positions.labels[g].kept, running[g].stats);
+      short_row_stats<K, T>(p, place, rows, positions.labels[g].kept, online[g].stats);
     }
   } else {
     for (int i = 0; i < batch.count; ++i, ++place.inner) {
       if (!positions.is_read(i)) continue;
       const Row<K, T> row(p, place);
-      Stats<Vec>& group = running[unsigned(i) / kLanes].stats;
+      Stats<Vec>& group = online[unsigned(i) / kLanes].stats;
       if (K == Kind::kPlain && scratch) {
         const Exponentials kept = exponentials_in(scratch, i, p.classes, place.in<T>(p.gradient));
-        set_lane<K>(group, i, row.measure_and_keep(kept));
+        set_lane<K>(group, i, row.compute_stats_and_keep(kept));
       } else if (p.classes > kSegment) {
         set_lane<K>(group, i, merge_segments<K, T>(shared, batch, i, partials));
       } else {
-        set_lane<K>(group, i, row.template measure<false>(0, p.classes));
+        set_lane<K>(group, i, row.template compute_stats<false>(0, p.classes));
       }
     }
   }
-  const Totals<double> totals = positions.conclude_all(running);
+  const Totals<double> totals = positions.finalize_all(online);
   if (p.gradient.data) write_gradient(positions, 0, p.classes, scratch);
   return totals;
 }
@@ -117,8 +121,9 @@ void backward(const Problem& p, Batch batch, int begin, int end) {
 
 Kernels FUSED_CE_ENTRY(Kind kind, DType dtype) {
   return with_kind(kind, [&]<Kind K>(std::integral_constant<Kind, K>) {
-    return with_dtype(
-        dtype, []<class T>(T) { return Kernels{measure<K, T>, forward<K, T>, backward<K, T>}; });
+    return with_dtype(dtype, []<class T>(T) {
+      return Kernels{compute_stats<K, T>, forward<K, T>, backward<K, T>};
+    });
   });
 }
 

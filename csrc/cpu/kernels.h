@@ -26,7 +26,7 @@ struct Partial {
 
 struct Kernels {
   // One segment of one row, for when rows are too few to occupy the threads.
-  void (*measure)(const Problem&, int64_t position, int segment, Partial* out);
+  void (*compute_stats)(const Problem&, int64_t position, int segment, Partial* out);
   // Writes the outputs, and the gradient if the problem has one. Reads the batch's `partials` if
   // given, else the logits. `scratch` may be null, or holds scratch_floats() for each row.
   Totals<double> (*forward)(const Problem&, Batch, const Partial* partials, float* scratch);

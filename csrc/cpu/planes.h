@@ -1,4 +1,4 @@
-// Sweeps for positions that are adjacent in memory (NCHW): each lane is one position.
+// Loops for positions that are adjacent in memory (NCHW): each lane is one position.
 #pragma once
 
 #include "cpu/batch.h"
@@ -14,10 +14,10 @@ struct Planes {
 
   const Problem& p;
   const T* logits;
-  int64_t other_offset;
+  int64_t soft_target_offset;
 
   FCE_INLINE Planes(const Problem& p, const Place& place)
-      : p(p), logits(place.in<T>(p.logits)), other_offset(place.offset(p.other)) {}
+      : p(p), logits(place.in<T>(p.logits)), soft_target_offset(place.offset(p.soft_target)) {}
 
   // How far to prefetch: a tile of planes on, and from the last planes into the next batch.
   FCE_INLINE int64_t ahead(int column, const Operand& operand) const {
@@ -32,39 +32,40 @@ struct Planes {
     make_elements<K>(
         p, {load(from, count)},
         [&](Vec* to) FCE_LAMBDA {
-          *to = load_other(p, other_offset + column * p.other.class_stride + offset, count);
+          *to = load_soft_target(
+              p, soft_target_offset + column * p.soft_target.class_stride + offset, count);
         },
         [&](Vec* to) FCE_LAMBDA { *to = splat<Vec>(p.weight[p.class_offset + column]); }, out);
     return out[0];
   }
 
   template <int N>
-  FCE_INLINE void measure_tile(int column, int positions, Running<K, Vec>* running) const {
+  FCE_INLINE void add_tile(int column, int positions, OnlineSoftmax<K, Vec>* online) const {
     for_each_vector(positions, [&](int group, int offset, int count) FCE_LAMBDA {
       Element<Vec> tile[N];
       FCE_UNROLL
       for (int i = 0; i < N; ++i) tile[i] = element(column + i, offset, count);
-      running[group].absorb(p, tile, column);
+      online[group].add_elements(p, tile, column);
     });
   }
 
-  FCE_INLINE void measure(int positions, Running<K, Vec>* running) const {
+  FCE_INLINE void compute_stats(int positions, OnlineSoftmax<K, Vec>* online) const {
     int column = 0;
     for (; column + kTile <= p.classes; column += kTile) {
-      measure_tile<kTile>(column, positions, running);
+      add_tile<kTile>(column, positions, online);
     }
-    for (; column < p.classes; ++column) measure_tile<1>(column, positions, running);
+    for (; column < p.classes; ++column) add_tile<1>(column, positions, online);
   }
 
-  FCE_INLINE void write_gradient(const Slope<Vec>* slopes, int positions, T* out, int begin,
+  FCE_INLINE void write_gradient(const Coefficients<Vec>* groups, int positions, T* out, int begin,
                                  int end) const {
     for (int column = begin; column < end; ++column) {
       T* plane = out + column * p.gradient.class_stride;
       for_each_vector(positions, [&](int group, int offset, int count) FCE_LAMBDA {
-        const Slope<Vec>& slope = slopes[group];
+        const Coefficients<Vec>& coeffs = groups[group];
         __builtin_prefetch(plane + offset + ahead(column, p.gradient), 1, 2);
-        const Vec g = gradient_of<K>(p, slope, element(column, offset, count), IntVec{} + column);
-        store(plane + offset, slope.active != 0 ? g : Vec{}, count);
+        const Vec g = gradient_of<K>(p, coeffs, element(column, offset, count), IntVec{} + column);
+        store(plane + offset, coeffs.active != 0 ? g : Vec{}, count);
       });
     }
   }

@@ -1,4 +1,4 @@
-// Sweeps for classes that are adjacent in memory: lanes run along one row.
+// Loops for classes that are adjacent in memory: lanes run along one row.
 #pragma once
 
 #include "cpu/batch.h"
@@ -10,7 +10,7 @@ namespace {
 struct Exponentials {
   float* values;
   float* maxima;         // the running maximum that each tile's values are relative to
-  const char* gradient;  // fetched meanwhile, so that the second sweep finds it in cache
+  const char* gradient;  // fetched meanwhile, so that the second pass finds it in cache
 };
 
 template <Kind K, class T>
@@ -23,16 +23,16 @@ struct Row {
 
   const Problem& p;
   const T* logits;
-  int64_t other_offset;
+  int64_t soft_target_offset;
 
   FCE_INLINE Row(const Problem& p, const Place& place)
-      : p(p), logits(place.in<T>(p.logits)), other_offset(place.offset(p.other)) {}
+      : p(p), logits(place.in<T>(p.logits)), soft_target_offset(place.offset(p.soft_target)) {}
 
   FCE_INLINE Element<Vec> element(int column, int count) const {
     Element<Vec> out[1];
     make_elements<K>(
         p, {load(logits + column, count)},
-        [&](Vec* to) FCE_LAMBDA { *to = load_other(p, other_offset + column, count); },
+        [&](Vec* to) FCE_LAMBDA { *to = load_soft_target(p, soft_target_offset + column, count); },
         [&](Vec* to) FCE_LAMBDA { *to = load(p.weight + p.class_offset + column, count); }, out);
     return out[0];
   }
@@ -54,21 +54,22 @@ struct Row {
     for (size_t byte = 0; byte < Count * sizeof(T); byte += 64) {
       __builtin_prefetch(reinterpret_cast<const char*>(logits + column) + kPrefetchBytes + byte);
     }
-    if (!has_other<K>(p)) return;
-    const int width = bytes_of(p.other.dtype);
-    const char* other = static_cast<const char*>(p.other.data) + (other_offset + column) * width;
+    if (!has_soft_target<K>(p)) return;
+    const int width = bytes_of(p.soft_target.dtype);
+    const char* soft_target =
+        static_cast<const char*>(p.soft_target.data) + (soft_target_offset + column) * width;
     FCE_UNROLL
     for (int byte = 0; byte < Count * 4; byte += 64)
-      __builtin_prefetch(other + kPrefetchBytes + byte);
+      __builtin_prefetch(soft_target + kPrefetchBytes + byte);
   }
 
   // Segments start with their partial tile, so that a short row never rescales its sums.
   static FCE_INLINE int lead_of(int length) { return unsigned(length - 1) % kTile + 1; }
 
   template <bool Keep>
-  FCE_INLINE Stats<float> measure(int begin, int end, Exponentials* kept = nullptr) const {
-    Running<K, Vec> running;
-    Stats<Vec>& s = running.stats;
+  FCE_INLINE Stats<float> compute_stats(int begin, int end, Exponentials* kept = nullptr) const {
+    OnlineSoftmax<K, Vec> online;
+    Stats<Vec>& s = online.stats;
     const auto keep = [&](int column, const Sums<Vec>& sums) FCE_LAMBDA {
       if constexpr (Keep) store(kept->values + column, sums.at[kSum]);
     };
@@ -80,14 +81,14 @@ struct Row {
       const Element<Vec> e = first[i] = element(begin + offset, count);
       s.max = Math<Vec>::max(s.max, first_lanes(e.u, count, kLowest));
       if constexpr (K == Kind::kDivergence) {
-        s.other_max = Math<Vec>::max(s.other_max, first_lanes(e.other, count, kLowest));
+        s.teacher_max = Math<Vec>::max(s.teacher_max, first_lanes(e.soft_target, count, kLowest));
       }
       if constexpr (K == Kind::kToken) {
-        track_peak(s, first_lanes(e.x, count, -kInfinity), lane_numbers() + (begin + offset));
+        track_argmax(s, first_lanes(e.x, count, -kInfinity), lane_numbers() + (begin + offset));
       }
     });
     s.max = max_of_lanes(s.max);
-    if constexpr (K == Kind::kDivergence) s.other_max = max_of_lanes(s.other_max);
+    if constexpr (K == Kind::kDivergence) s.teacher_max = max_of_lanes(s.teacher_max);
     for_each_vector(lead, [&](int i, int offset, int count) FCE_LAMBDA {
       Sums<Vec> sums = terms<K>(p, s, first[i]);
       keep(begin + offset, sums);
@@ -106,19 +107,21 @@ struct Row {
         __builtin_prefetch(kept->gradient + column * sizeof(T) + byte, 1, 2);
       }
       Element<Vec> tile[kVectors];
-      Vec max = s.max, other_max = s.other_max;
+      Vec max = s.max, teacher_max = s.teacher_max;
       FCE_UNROLL
       for (int i = 0; i < kVectors; ++i) {
         if (i % 2 == 0) read_pair(column + i * kLanes, tile + i);
         max = Math<Vec>::max(max, tile[i].u);
-        if constexpr (K == Kind::kDivergence) other_max = Math<Vec>::max(other_max, tile[i].other);
+        if constexpr (K == Kind::kDivergence)
+          teacher_max = Math<Vec>::max(teacher_max, tile[i].soft_target);
         if constexpr (K == Kind::kToken) {
-          track_peak(s, tile[i].x, lane_numbers() + (column + i * kLanes));
+          track_argmax(s, tile[i].x, lane_numbers() + (column + i * kLanes));
         }
       }
       const bool risen = any_greater(max, s.max) ||
-                         (K == Kind::kDivergence && any_greater(other_max, s.other_max));
-      if (__builtin_expect(risen, 0)) running.raise(p, max_of_lanes(max), max_of_lanes(other_max));
+                         (K == Kind::kDivergence && any_greater(teacher_max, s.teacher_max));
+      if (__builtin_expect(risen, 0))
+        online.raise_max(p, max_of_lanes(max), max_of_lanes(teacher_max));
       Sums<Vec> total;
       FCE_UNROLL
       for (int i = 0; i < kVectors; ++i) {
@@ -127,91 +130,94 @@ struct Row {
         if (i == 0) total = sums;
         else add<K>(total, sums);
       }
-      running.accumulate(total);
+      online.accumulate(total);
       if constexpr (Keep) *kept->maxima++ = s.max[0];
     }
 
-    Stats<float> out = {s.max[0], s.other_max[0], {}, -kInfinity, 0};
+    Stats<float> out = {s.max[0], s.teacher_max[0], {}, -kInfinity, 0};
     FCE_UNROLL
     for (int slot = 0; slot < kSlots<K>; ++slot) out.sums.at[slot] = sum_of_lanes(s.sums.at[slot]);
     if constexpr (K == Kind::kToken) {
-      for (int i = 0; i < kLanes; ++i) merge_peak(out, s.peak[i], s.index[i]);
+      for (int i = 0; i < kLanes; ++i) merge_argmax(out, s.argmax_value[i], s.argmax[i]);
     }
     return out;
   }
 
-  FCE_INLINE Stats<float> measure_and_keep(Exponentials kept) const {
-    Running<K, float> running;
+  FCE_INLINE Stats<float> compute_stats_and_keep(Exponentials kept) const {
+    OnlineSoftmax<K, float> online;
     for (int begin = 0;; begin += kSegment) {
-      const Stats<float> part = measure<true>(begin, at_most(begin + kSegment, p.classes), &kept);
+      const Stats<float> part =
+          compute_stats<true>(begin, at_most(begin + kSegment, p.classes), &kept);
       if (p.classes <= kSegment) return part;
-      running.merge(p, part);
-      if (begin + kSegment >= p.classes) return running.stats;
+      online.merge(p, part);
+      if (begin + kSegment >= p.classes) return online.stats;
     }
   }
 
   // Calls write_others, which treats the target as any other class, then puts the target right.
   // That one is computed first, since the gradient may overwrite the logits.
   template <class WriteOthers>
-  FCE_INLINE void around_target(const Slope<Vec>& slope, T* out, int begin, int end,
+  FCE_INLINE void around_target(const Coefficients<Vec>& coeffs, T* out, int begin, int end,
                                 WriteOthers write_others) const {
-    const int column = slope.column[0];
+    const int column = coeffs.column[0];
     const bool here = column >= begin && column < end;
-    const Vec g = here ? gradient_of<K>(p, slope, element(column, 1), slope.column) : Vec{};
+    const Vec g = here ? gradient_of<K>(p, coeffs, element(column, 1), coeffs.column) : Vec{};
     write_others();
     if (here) store(out + column, g, 1);
   }
 
-  template <bool Hit>
-  FCE_INLINE void write_vector(const Slope<Vec>& slope, T* out, int column, int count) const {
+  template <bool MayBeTarget>
+  FCE_INLINE void write_vector(const Coefficients<Vec>& coeffs, T* out, int column,
+                               int count) const {
     const Element<Vec> e = element(column, count);
-    store(out + column, gradient_of<K, Hit>(p, slope, e, lane_numbers() + column), count);
+    store(out + column, gradient_of<K, MayBeTarget>(p, coeffs, e, lane_numbers() + column), count);
   }
 
-  FCE_INLINE void write_pair(const Slope<Vec>& slope, T* out, int column) const {
+  FCE_INLINE void write_pair(const Coefficients<Vec>& coeffs, T* out, int column) const {
     if constexpr (K == Kind::kPlain) {
       Element<Vec> e[2];
       read_pair(column, e);
-      store_pair(out + column, gradient_of<K, false>(p, slope, e[0], IntVec{}),
-                 gradient_of<K, false>(p, slope, e[1], IntVec{}));
+      store_pair(out + column, gradient_of<K, false>(p, coeffs, e[0], IntVec{}),
+                 gradient_of<K, false>(p, coeffs, e[1], IntVec{}));
     } else {
-      write_vector<false>(slope, out, column, kLanes);
-      write_vector<false>(slope, out, column + kLanes, kLanes);
+      write_vector<false>(coeffs, out, column, kLanes);
+      write_vector<false>(coeffs, out, column + kLanes, kLanes);
     }
   }
 
-  FCE_INLINE void write_gradient(const Slope<Vec>& slope, T* out, int begin, int end) const {
+  FCE_INLINE void write_gradient(const Coefficients<Vec>& coeffs, T* out, int begin,
+                                 int end) const {
     if (end - begin < 2 * kTile) {
       prefetch<1>(begin);
       return for_each_vector(end - begin, [&](int, int offset, int count) FCE_LAMBDA {
-        write_vector<true>(slope, out, begin + offset, count);
+        write_vector<true>(coeffs, out, begin + offset, count);
       });
     }
-    around_target(slope, out, begin, end, [&]() FCE_LAMBDA {
+    around_target(coeffs, out, begin, end, [&]() FCE_LAMBDA {
       int column = begin;
       for (; column + kTile <= end; column += kTile) {
         prefetch<kTile>(column);
         FCE_UNROLL
-        for (int i = 0; i < kTile; i += 2 * kLanes) write_pair(slope, out, column + i);
+        for (int i = 0; i < kTile; i += 2 * kLanes) write_pair(coeffs, out, column + i);
       }
       for_each_vector(end - column, [&](int, int offset, int count) FCE_LAMBDA {
-        write_vector<false>(slope, out, column + offset, count);
+        write_vector<false>(coeffs, out, column + offset, count);
       });
     });
   }
 
-  // Walks the tiles as measure_and_keep did.
-  FCE_INLINE void write_gradient(const Slope<Vec>& slope, T* out, Exponentials kept) const {
+  // Walks the tiles as compute_stats_and_keep did.
+  FCE_INLINE void write_gradient(const Coefficients<Vec>& coeffs, T* out, Exponentials kept) const {
     float max = kNaN;
     Vec factor = {};
     const auto begin_tile = [&]() FCE_LAMBDA {
       if (!(*kept.maxima++ == max)) {
         max = kept.maxima[-1];
-        factor = slope.soft * decay(p, max - slope.max);
+        factor = coeffs.of_exp * scaled_exp(p, max - coeffs.max);
       }
     };
     const auto scaled = [&](int column) FCE_LAMBDA { return load(kept.values + column) * factor; };
-    around_target(slope, out, 0, p.classes, [&]() FCE_LAMBDA {
+    around_target(coeffs, out, 0, p.classes, [&]() FCE_LAMBDA {
       for (int begin = 0; begin < p.classes; begin += kSegment) {
         const int end = at_most(begin + kSegment, p.classes), lead = lead_of(end - begin);
         begin_tile();
@@ -234,24 +240,25 @@ struct Row {
 template <Kind K>
 FCE_INLINE void set_lane(Stats<Vec>& group, int i, const Stats<float>& s) {
   lane<float>(group.max, i) = s.max;
-  if constexpr (K == Kind::kDivergence) lane<float>(group.other_max, i) = s.other_max;
+  if constexpr (K == Kind::kDivergence) lane<float>(group.teacher_max, i) = s.teacher_max;
   FCE_UNROLL
   for (int slot = 0; slot < kSlots<K>; ++slot)
     lane<float>(group.sums.at[slot], i) = s.sums.at[slot];
-  if constexpr (K == Kind::kToken) lane<int>(group.index, i) = s.index;
+  if constexpr (K == Kind::kToken) lane<int>(group.argmax, i) = s.argmax;
 }
 
-// One row's slope, in every lane.
-FCE_INLINE Slope<Vec> spread_lane(Slope<Vec>& group, int i) {
+// One row's coefficients, in every lane.
+FCE_INLINE Coefficients<Vec> broadcast_lane(Coefficients<Vec>& group, int i) {
   const auto all = [&](Vec& field) FCE_LAMBDA { return splat<Vec>(lane<float>(field, i)); };
-  const Vec soft = all(group.soft);  // a NaN from upstream may have any bits; see store_pair
+  const Vec of_exp = all(group.of_exp);  // a NaN from upstream may have any bits; see store_pair
   return {IntVec{},
           IntVec{} + lane<int>(group.column, i),
           all(group.max),
-          all(group.other_max),
-          soft == soft ? soft : splat<Vec>(kNaN),
-          all(group.hit),
-          all(group.other)};
+          all(group.teacher_max),
+          of_exp == of_exp ? of_exp : splat<Vec>(kNaN),
+          all(group.of_target),
+          all(group.of_soft_target),
+          all(group.of_entropy)};
 }
 
 }  // namespace

@@ -75,7 +75,7 @@ class Schedule {
   Totals<double> forward_by_segments() const {
     std::vector<Partial> partials(p_.positions * segments_);
     run(partials.size(), [&](int64_t i, int64_t) {
-      kernels_.measure(p_, i / segments_, int(i % segments_), &partials[i]);
+      kernels_.compute_stats(p_, i / segments_, int(i % segments_), &partials[i]);
     });
     Problem loss_only = p_;
     loss_only.gradient.data = nullptr;

@@ -16,8 +16,8 @@ FCE_INLINE bool has_short_rows(const Problem& p) {
 
 // Fills one lane of `s` for each of `rows` rows from `place`.
 template <Kind K, class T>
-FCE_INLINE void measure_short_rows(const Problem& p, Place place, int rows, IntVec kept,
-                                   Stats<Vec>& s) {
+FCE_INLINE void short_row_stats(const Problem& p, Place place, int rows, IntVec kept,
+                                Stats<Vec>& s) {
   // Calls use(element, live) along row i, where live(v, fill) replaces the lanes past the row's
   // end.
   const auto for_each_element = [&](int i, auto use) FCE_LAMBDA {
@@ -32,23 +32,23 @@ FCE_INLINE void measure_short_rows(const Problem& p, Place place, int rows, IntV
   };
 
   const auto larger = [](Vec a, Vec b) { return Math<Vec>::max(a, b); };
-  Vec maxima[kLanes], other_maxima[kLanes];
+  Vec maxima[kLanes], teacher_maxima[kLanes];
   for (int i = 0; i < kLanes; ++i) {
-    Vec max = splat<Vec>(kLowest), other_max = max;
+    Vec max = splat<Vec>(kLowest), teacher_max = max;
     for_each_element(i, [&](const Element<Vec>& e, auto live) FCE_LAMBDA {
       max = Math<Vec>::max(max, live(e.u, kLowest));
-      other_max = Math<Vec>::max(other_max, live(e.other, kLowest));
+      teacher_max = Math<Vec>::max(teacher_max, live(e.soft_target, kLowest));
     });
     maxima[i] = max;
-    if constexpr (K == Kind::kDivergence) other_maxima[i] = other_max;
+    if constexpr (K == Kind::kDivergence) teacher_maxima[i] = teacher_max;
   }
   s.max = across_each(maxima, larger);
-  if constexpr (K == Kind::kDivergence) s.other_max = across_each(other_maxima, larger);
+  if constexpr (K == Kind::kDivergence) s.teacher_max = across_each(teacher_maxima, larger);
 
   Vec sums[kSlots<K>][kLanes];
   for (int i = 0; i < kLanes; ++i) {
     const Stats<Vec> row = {splat<Vec>(lane<float>(s.max, i)),
-                            splat<Vec>(lane<float>(s.other_max, i))};
+                            splat<Vec>(lane<float>(s.teacher_max, i))};
     Sums<Vec> total = no_sums<Vec>(), recent = total;
     int vectors = 0;
     for_each_element(i, [&](const Element<Vec>& e, auto live) FCE_LAMBDA {

@@ -12,7 +12,7 @@ Shape shape_for(const Problem& p, Pass pass, const Context& context) {
 }
 
 template <Kind K, class T, Pass P>
-void sweep(const Problem& p, const Shape& shape, Workspace workspace, void* stream) {
+void launch_pass(const Problem& p, const Shape& shape, Workspace workspace, void* stream) {
   const auto kernel = shape.rows ? rows_kernel<K, T, P> : walks_kernel<K, T, P>;
   // Always the device's limit, so that calls from two threads cannot lower it for each other.
   if (shape.shared_bytes > 48 * 1024 - kStaticShared) {
@@ -26,8 +26,8 @@ template <Kind K, class T>
 void forward_as(const Problem& p, const Context& context) {
   Shape shape = shape_for<T>(p, p.gradient.data ? Pass::kTwoPass : Pass::kForward, context);
   // A sliced row has no block that knows its statistics. There are few, so they stay in cache.
-  const bool one_sweep = p.gradient.data && shape.slices == 1;
-  if (p.gradient.data && !one_sweep) shape = shape_for<T>(p, Pass::kForward, context);
+  const bool one_kernel = p.gradient.data && shape.slices == 1;
+  if (p.gradient.data && !one_kernel) shape = shape_for<T>(p, Pass::kForward, context);
 
   const bool sliced = shape.slices > 1;
   const auto blocks = sliced ? unsigned(divide_up(p.positions, kSmallBlock / kWarp)) : shape.blocks;
@@ -37,10 +37,10 @@ void forward_as(const Problem& p, const Context& context) {
   const Workspace workspace = {reinterpret_cast<Stats<float>*>(memory),
                                reinterpret_cast<Totals<float>*>(memory + slice_bytes)};
 
-  if (!one_sweep) {
-    sweep<K, T, Pass::kForward>(p, shape, workspace, context.stream);
+  if (!one_kernel) {
+    launch_pass<K, T, Pass::kForward>(p, shape, workspace, context.stream);
   } else if constexpr (kIsCrossEntropy<K>) {
-    sweep<K, T, Pass::kTwoPass>(p, shape, workspace, context.stream);
+    launch_pass<K, T, Pass::kTwoPass>(p, shape, workspace, context.stream);
   }
   if (sliced) {
     launch(merge_slices<K, T>, blocks, 1, kSmallBlock, 0, context.stream, p, shape.slices,
@@ -50,7 +50,7 @@ void forward_as(const Problem& p, const Context& context) {
     const int threads = blocks > 4 * kSmallBlock ? kMaxThreads : kSmallBlock;
     launch(sum_totals, 1, 1, threads, 0, context.stream, p, blocks, workspace);
   }
-  if (p.gradient.data && !one_sweep) backward<T>(p, context);
+  if (p.gradient.data && !one_kernel) backward<T>(p, context);
 }
 
 }  // namespace
@@ -64,7 +64,7 @@ template <class T>
 void backward(const Problem& p, const Context& context) {
   const Shape shape = shape_for<T>(p, Pass::kBackward, context);
   with_kind(p.kind, [&](auto kind) {
-    sweep<decltype(kind)::value, T, Pass::kBackward>(p, shape, {}, context.stream);
+    launch_pass<decltype(kind)::value, T, Pass::kBackward>(p, shape, {}, context.stream);
   });
 }
 

@@ -17,18 +17,19 @@ struct Workspace {
 template <Kind K>
 FCE_INLINE Stats<float> merge_lanes(const Problem& p, Stats<float> s, int width) {
   // Agreeing on the maximum first costs one exponential, not one per step.
-  float max = s.max, other_max = s.other_max;
+  float max = s.max, teacher_max = s.teacher_max;
   for (int distance = width / 2; distance > 0; distance /= 2) {
     max = fmaxf(max, shuffle_xor(max, distance));
-    if (K == Kind::kDivergence) other_max = fmaxf(other_max, shuffle_xor(other_max, distance));
+    if (K == Kind::kDivergence)
+      teacher_max = fmaxf(teacher_max, shuffle_xor(teacher_max, distance));
   }
-  rebase<K>(p, s, max, other_max);
+  rescale<K>(p, s, max, teacher_max);
   for (int distance = width / 2; distance > 0; distance /= 2) {
     FCE_UNROLL
     for (int i = 0; i < kSlots<K>; ++i) s.sums.at[i] += shuffle_xor(s.sums.at[i], distance);
     if constexpr (K == Kind::kToken) {
-      const float peak = shuffle_xor(s.peak, distance);
-      merge_peak(s, peak, shuffle_xor(s.index, distance));
+      const float argmax_value = shuffle_xor(s.argmax_value, distance);
+      merge_argmax(s, argmax_value, shuffle_xor(s.argmax, distance));
     }
   }
   return s;
@@ -91,7 +92,7 @@ struct Position {
   FCE_INLINE bool is_leader() const { return exists && lane == 0; }
 
   // The raw logit at the target, from this position's `logits`.
-  FCE_INLINE float pick(const T* logits) const {
+  FCE_INLINE float logit_at_target(const T* logits) const {
     return label.column >= 0 ? widen(logits[label.column * p.logits.class_stride]) : 0.f;
   }
 
@@ -100,44 +101,44 @@ struct Position {
   }
 
   // All threads of the block call this, once.
-  FCE_INLINE void write(const Outcome<float>& outcome, int prediction, int group,
+  FCE_INLINE void write(const Result<float>& result, int prediction, int group,
                         const Workspace& workspace) const {
     Totals<float> totals = {};
     if (is_leader()) {
       FCE_ASSERT((!p.target || !is_bad_target(p, p.target[index])) && "target out of bounds");
       FCE_UNROLL
       for (int row = 0; row < kSavedRows; ++row) {
-        p.stats[row * p.positions + index] = outcome.saved[row];
+        p.stats[row * p.positions + index] = result.saved[row];
       }
       FCE_UNROLL
       for (int row = 0; row < kValues<K>; ++row) {
-        if (p.values) p.values[row * p.positions + index] = outcome.values[row];
+        if (p.values) p.values[row * p.positions + index] = result.values[row];
       }
       if (K == Kind::kToken) p.prediction[index] = prediction;
-      totals = {outcome.values[0], label.weight};
+      totals = {result.values[0], label.weight};
     }
     if (K == Kind::kToken || !p.total) return;
     if (group <= kWarp) totals = sum_block(totals);
     if (threadIdx.x == 0) workspace.totals[blockIdx.x] = totals;
   }
 
-  FCE_INLINE Slope<float> slope(const float (&saved)[kSavedRows]) const {
+  FCE_INLINE Coefficients<float> coefficients(const float (&saved)[kSavedRows]) const {
     if (!exists) return {};
     float upstream[3] = {};
     FCE_UNROLL
     for (int row = 0; row < kValues<K>; ++row) {
       upstream[row] = p.upstream[(row * p.positions + index) * p.upstream_stride];
     }
-    return make_slope<K>(p, saved, label, upstream);
+    return gradient_coefficients<K>(p, saved, label, upstream);
   }
 
-  FCE_INLINE Slope<float> saved_slope() const {
+  FCE_INLINE Coefficients<float> saved_coefficients() const {
     float saved[kSavedRows] = {};
     FCE_UNROLL
     for (int row = 0; row < kSavedRows; ++row) {
       if (exists) saved[row] = p.stats[row * p.positions + index];
     }
-    return slope(saved);
+    return coefficients(saved);
   }
 };
 
@@ -159,8 +160,9 @@ merge_slices(const Problem p, int slices, Workspace workspace) {
   const Stats<float> stats = merge_lanes<K>(
       p, has_slice ? workspace.slices[position.index * slices + position.lane] : no_stats<float>(),
       kWarp);
-  const float picked = position.pick(position.place.template in<T>(p.logits));
-  position.write(conclude<K>(p, stats, position.label, picked), stats.index, kWarp, workspace);
+  const float target_logit = position.logit_at_target(position.place.template in<T>(p.logits));
+  position.write(finalize<K>(p, stats, position.label, target_logit), stats.argmax, kWarp,
+                 workspace);
 }
 
 // One block.

@@ -20,7 +20,7 @@ class Row {
       : p_(position.p),
         logits_(position.place.template in<T>(p_.logits)),
         gradient_(P == Pass::kForward ? nullptr : position.place.template in<T>(p_.gradient)),
-        other_offset_(position.place.offset(p_.other)),
+        soft_target_offset_(position.place.offset(p_.soft_target)),
         slice_(p_, shape),
         lane_(position.lane),
         group_(shape.group),
@@ -29,7 +29,7 @@ class Row {
     body_ = slice_.begin + head_of((P == Pass::kForward ? logits_ : gradient_) + slice_.begin);
     skew_ = P == Pass::kForward ? 0 : skew_of(logits_ + body_);
     // A skewed load reaches up to one vector to either side, which must stay inside the row.
-    const bool skewed = skew_ || (has_other<K>(p_) && skew_of(other_at(body_))) ||
+    const bool skewed = skew_ || (has_soft_target<K>(p_) && skew_of(soft_target_at(body_))) ||
                         (is_dense<K>(p_) && p_.weight && skew_of(weight_at(body_)));
     if (skewed) body_ += V;
     if (body_ > slice_.end) body_ = slice_.end;
@@ -39,45 +39,45 @@ class Row {
 
   FCE_INLINE const T* logits() const { return logits_; }
 
-  FCE_INLINE Stats<float> measure() const {
-    Running<K, float> running;
-    const auto absorb_singles = [&](int begin, int end) {
+  FCE_INLINE Stats<float> compute_stats() const {
+    OnlineSoftmax<K, float> online;
+    const auto add_singles = [&](int begin, int end) {
       FCE_NO_UNROLL
       for (int column = begin + lane_; column < end; column += group_) {
         Element<float> single[1];
         read_single(column, single);
-        running.absorb(p_, single, column);
+        online.add_elements(p_, single, column);
       }
     };
-    absorb_singles(slice_.begin, body_);
+    add_singles(slice_.begin, body_);
     for (int first = lane_; first < vectors_; first += kInFlight * group_) {
       for_each_vector<false>(first, [&](int vector, uint4 raw) {
         if (P == Pass::kTwoPass && vector < stashed_) stash_[vector] = raw;
         Element<float> elements[V];
         read_vector(raw, column_of(vector), elements);
-        running.absorb(p_, elements, column_of(vector));
+        online.add_elements(p_, elements, column_of(vector));
       });
     }
-    absorb_singles(column_of(vectors_), slice_.end);
-    return running.stats;
+    add_singles(column_of(vectors_), slice_.end);
+    return online.stats;
   }
 
   // Each thread writes just the elements that it reads, so this works in place, and the stash
   // needs no barrier.
-  FCE_INLINE void write_gradient(const Slope<float>& slope) const {
+  FCE_INLINE void write_gradient(const Coefficients<float>& coeffs) const {
     const auto write_singles = [&](int begin, int end) {
       FCE_NO_UNROLL
       for (int column = begin + lane_; column < end; column += group_) {
         Element<float> single[1];
-        if (slope.active) read_single(column, single);
+        if (coeffs.active) read_single(column, single);
         gradient_[column] =
-            narrow<T>(slope.active ? gradient_of<K>(p_, slope, single[0], column) : 0.f);
+            narrow<T>(coeffs.active ? gradient_of<K>(p_, coeffs, single[0], column) : 0.f);
       }
     };
     write_singles(slice_.begin, body_);
     write_singles(column_of(vectors_), slice_.end);
     uint4* const sink = reinterpret_cast<uint4*>(gradient_ + body_);
-    if (!slope.active) {
+    if (!coeffs.active) {
       for (int vector = lane_; vector < vectors_; vector += group_) {
         stream16(sink + vector, uint4{});
       }
@@ -88,12 +88,12 @@ class Row {
       Element<float> elements[V];
       read_vector(raw, column, elements);
       float out[V];
-      if (unsigned(slope.column - column) < V) {
+      if (unsigned(coeffs.column - column) < V) {
         FCE_UNROLL
-        for (int i = 0; i < V; ++i) out[i] = gradient_of<K>(p_, slope, elements[i], column + i);
+        for (int i = 0; i < V; ++i) out[i] = gradient_of<K>(p_, coeffs, elements[i], column + i);
       } else {
         FCE_UNROLL
-        for (int i = 0; i < V; ++i) out[i] = gradient_of<K, false>(p_, slope, elements[i], 0);
+        for (int i = 0; i < V; ++i) out[i] = gradient_of<K, false>(p_, coeffs, elements[i], 0);
       }
       stream16(sink + vector, pack<T>(out));
     };
@@ -114,7 +114,7 @@ class Row {
   const Problem& p_;
   const T* logits_;
   T* gradient_;
-  int64_t other_offset_;
+  int64_t soft_target_offset_;
   Slice slice_;
   int lane_, group_;
   int stashed_;
@@ -130,9 +130,9 @@ class Row {
                   (unsigned(column_of(vector)) * unsigned(sizeof(T)) - skew_));
   }
 
-  FCE_INLINE const void* other_at(int column) const {
-    return static_cast<const char*>(p_.other.data) +
-           (other_offset_ + column) * bytes_of(p_.other.dtype);
+  FCE_INLINE const void* soft_target_at(int column) const {
+    return static_cast<const char*>(p_.soft_target.data) +
+           (soft_target_offset_ + column) * bytes_of(p_.soft_target.dtype);
   }
 
   FCE_INLINE const float* weight_at(int column) const {
@@ -141,13 +141,13 @@ class Row {
 
   template <int N>
   FCE_INLINE void complete(const float (&x)[N], int column, Element<float> (&out)[N]) const {
-    const auto read_other = [&](float* to) {
-      with_dtype(p_.other.dtype, [&](auto element) {
-        load_floats<N>(static_cast<const decltype(element)*>(other_at(column)), to);
+    const auto read_soft_target = [&](float* to) {
+      with_dtype(p_.soft_target.dtype, [&](auto element) {
+        load_floats<N>(static_cast<const decltype(element)*>(soft_target_at(column)), to);
       });
     };
     make_elements<K>(
-        p_, x, read_other, [&](float* to) { load_floats<N>(weight_at(column), to); }, out);
+        p_, x, read_soft_target, [&](float* to) { load_floats<N>(weight_at(column), to); }, out);
   }
 
   FCE_INLINE void read_single(int column, Element<float> (&out)[1]) const {
@@ -171,7 +171,7 @@ class Row {
       if (vector >= vectors_) continue;
       if (FromStash && vector < stashed_) raw[i] = stash_[vector];
       else raw[i] = load_around(vector);
-      if (has_other<K>(p_)) prefetch(other_at(column_of(vector)));
+      if (has_soft_target<K>(p_)) prefetch(soft_target_at(column_of(vector)));
     }
     if (skew_) {
       // The next lane has just asked for the other half, so it comes from the L1 cache.
@@ -192,19 +192,20 @@ class Row {
 template <Kind K, class T, Pass P>
 FCE_KERNEL(kMaxRowThreads<K>, 1)
 rows_kernel(const Problem p, const Shape shape, Workspace workspace) {
-  if (P == Pass::kBackward && guessed_right(p)) return;
+  if (P == Pass::kBackward && gradient_is_written(p)) return;
   const Position<K, T> position(p, shape.group_shift);
   const Row<K, T, P> row(position, shape);
   if constexpr (P == Pass::kBackward) {
-    if (position.exists) row.write_gradient(position.saved_slope());
+    if (position.exists) row.write_gradient(position.saved_coefficients());
   } else {
-    const float picked = position.pick(row.logits());
-    const Stats<float> stats =
-        merge_group<K>(p, position.is_read() ? row.measure() : no_stats<float>(), shape.group);
+    const float target_logit = position.logit_at_target(row.logits());
+    const Stats<float> stats = merge_group<K>(
+        p, position.is_read() ? row.compute_stats() : no_stats<float>(), shape.group);
     if (P == Pass::kForward && shape.slices > 1) return position.write_slice(stats, workspace);
-    const Outcome<float> outcome = conclude<K>(p, stats, position.label, picked);
-    position.write(outcome, stats.index, shape.group, workspace);
-    if (P == Pass::kTwoPass && position.exists) row.write_gradient(position.slope(outcome.saved));
+    const Result<float> result = finalize<K>(p, stats, position.label, target_logit);
+    position.write(result, stats.argmax, shape.group, workspace);
+    if (P == Pass::kTwoPass && position.exists)
+      row.write_gradient(position.coefficients(result.saved));
   }
 }
 

@@ -14,7 +14,7 @@ struct Walk {
 
   const Problem& p;
   const T* logits;
-  int64_t other_offset;
+  int64_t soft_target_offset;
   Slice slice;
 
   // Elements from `count` on are not read, and hold no meaning.
@@ -26,16 +26,16 @@ struct Walk {
         to[i] = widen(i < count ? *from : std::decay_t<decltype(*from)>{});
       }
     };
-    const auto read_other = [&](float* to) {
-      with_dtype(p.other.dtype, [&](auto element) {
-        const auto* other = static_cast<const decltype(element)*>(p.other.data);
-        gather(other + other_offset, p.other.class_stride, to);
+    const auto read_soft_target = [&](float* to) {
+      with_dtype(p.soft_target.dtype, [&](auto element) {
+        const auto* soft_target = static_cast<const decltype(element)*>(p.soft_target.data);
+        gather(soft_target + soft_target_offset, p.soft_target.class_stride, to);
       });
     };
     float x[kTile];
     gather(logits, p.logits.class_stride, x);
     make_elements<K>(
-        p, x, read_other, [&](float* to) { gather(p.weight + p.class_offset, 1, to); }, out);
+        p, x, read_soft_target, [&](float* to) { gather(p.weight + p.class_offset, 1, to); }, out);
   }
 
   // Calls f(column, count); only the last tile has a variable count.
@@ -47,26 +47,26 @@ struct Walk {
     if (column < slice.end) f(column, slice.end - column);
   }
 
-  FCE_INLINE Stats<float> measure() const {
-    Running<K, float> running;
+  FCE_INLINE Stats<float> compute_stats() const {
+    OnlineSoftmax<K, float> online;
     for_each_tile([&](int column, int count) {
       Element<float> tile[kTile];
       read(column, count, tile);
-      running.absorb(p, tile, column, count);
+      online.add_elements(p, tile, column, count);
     });
-    return running.stats;
+    return online.stats;
   }
 
   // Ignored positions store their zeros in step with their neighbours, so that stores coalesce.
-  FCE_INLINE void write_gradient(const Slope<float>& slope, T* gradient) const {
+  FCE_INLINE void write_gradient(const Coefficients<float>& coeffs, T* gradient) const {
     for_each_tile([&](int column, int count) {
       Element<float> tile[kTile] = {};
-      if (slope.active) read(column, count, tile);
+      if (coeffs.active) read(column, count, tile);
       T* to = gradient + column * p.gradient.class_stride;
       FCE_UNROLL
       for (int i = 0; i < kTile; ++i, to += p.gradient.class_stride) {
-        const float value = gradient_of<K>(p, slope, tile[i], column + i);
-        if (i < count) *to = narrow<T>(slope.active ? value : 0.f);
+        const float value = gradient_of<K>(p, coeffs, tile[i], column + i);
+        if (i < count) *to = narrow<T>(coeffs.active ? value : 0.f);
       }
     });
   }
@@ -100,7 +100,7 @@ struct Stage {
 template <Kind K, class T, Pass P>
 FCE_KERNEL(kSmallBlock, 8)
 walks_kernel(const Problem p, const Shape shape, Workspace workspace) {
-  if (P == Pass::kBackward && guessed_right(p)) return;
+  if (P == Pass::kBackward && gradient_is_written(p)) return;
   const Position<K, T> position(p, 0);
   const T* logits = position.place.template in<T>(p.logits);
   if (shape.staged) {
@@ -109,24 +109,25 @@ walks_kernel(const Problem p, const Shape shape, Workspace workspace) {
     sync_block();
     logits = stage.shared + threadIdx.x * p.classes;
   }
-  const Walk<K, T> walk = {p, logits, position.place.offset(p.other), Slice(p, shape)};
+  const Walk<K, T> walk = {p, logits, position.place.offset(p.soft_target), Slice(p, shape)};
 
-  Slope<float> slope;
+  Coefficients<float> coeffs;
   if constexpr (P == Pass::kBackward) {
-    slope = position.saved_slope();
+    coeffs = position.saved_coefficients();
   } else {
-    const Stats<float> stats = position.is_read() ? walk.measure() : no_stats<float>();
+    const Stats<float> stats = position.is_read() ? walk.compute_stats() : no_stats<float>();
     if (P == Pass::kForward && shape.slices > 1) return position.write_slice(stats, workspace);
-    const Outcome<float> outcome = conclude<K>(p, stats, position.label, position.pick(logits));
-    position.write(outcome, stats.index, 1, workspace);
-    if constexpr (P == Pass::kTwoPass) slope = position.slope(outcome.saved);
+    const Result<float> result =
+        finalize<K>(p, stats, position.label, position.logit_at_target(logits));
+    position.write(result, stats.argmax, 1, workspace);
+    if constexpr (P == Pass::kTwoPass) coeffs = position.coefficients(result.saved);
   }
 
   if constexpr (P != Pass::kForward) {
     const Stage<T> stage(p, p.gradient, shape.stash_vectors);
     T* gradient = shape.staged ? stage.shared + threadIdx.x * p.classes
                                : position.place.template in<T>(p.gradient);
-    if (position.exists) walk.write_gradient(slope, gradient);
+    if (position.exists) walk.write_gradient(coeffs, gradient);
     if (shape.staged) {
       sync_block();
       stage.copy(stage.global, stage.shared);
