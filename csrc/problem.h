@@ -52,8 +52,9 @@ struct Problem {
   Operand soft_target;  // probability targets or teacher logits; may be null
   Operand gradient;     // may be null in forward, and may be the logits themselves
 
-  const int64_t* target;  // null when there are no index targets
-  const float* weight;    // indexed by the class in the whole vocabulary; may be null
+  const int64_t* target;       // null when there are no index targets
+  const float* weight;         // indexed by the class in the whole vocabulary; may be null
+  const float* sample_weight;  // one per position; may be null
   int64_t ignore_index;
   int64_t class_offset, total_classes;  // where these columns lie in the whole vocabulary
 

@@ -14,7 +14,7 @@ from torch.utils.cpp_extension import CUDA_HOME
 
 import fused_ce
 from fused_ce._kernels import native
-from fused_ce._kernels.operators import OPERATORS, Operators
+from fused_ce._kernels.operators import OPERATORS
 
 from . import cuda_host
 
@@ -23,6 +23,7 @@ REAL = ["cpu-baseline", "cpu-avx2", "cpu-avx512", *GPU]
 # With one multiprocessor no row is split over blocks; with many, the few rows of a test are.
 KERNELS = [*REAL, "cuda_host-narrow", "cuda_host-wide-reversed", "triton-interpreted"]
 EVERY = [*KERNELS, "torch"]
+OPERATOR_NAMES = ("forward", "forward_into", "backward", "backward_into", "pack", "merge")
 
 
 def params(names):
@@ -58,14 +59,18 @@ class Backend:
     device: str
     calls: collections.Counter = field(default_factory=collections.Counter)
 
-    def counting(self, direction):
-        operator = getattr(OPERATORS[self.name], direction)
+    def counting(self):
+        """Its operators, each counting its calls."""
 
-        def call(*arguments):
-            self.calls[direction] += 1
-            return operator(*arguments)
+        def counted(name, operator):
+            def call(*arguments):
+                self.calls[name.removeprefix(f"{self.name}_")] += 1
+                return operator(*arguments)
 
-        return call
+            return call
+
+        mine = (f"{self.name}_{name}" for name in OPERATOR_NAMES)
+        return {name: counted(name, OPERATORS[name]) for name in mine}
 
 
 @contextlib.contextmanager
@@ -84,8 +89,9 @@ def forced(variant):
             torch.ops.fused_ce.cuda_host_configure(
                 132 if "wide" in details else 1, "reversed" in details
             )
-        counted = Operators(backend.counting("forward"), backend.counting("backward"))
-        stack.enter_context(mock.patch.dict(OPERATORS, {name: counted}))
+        if name == "cuda":
+            assert native.load("cuda") is None
+        stack.enter_context(mock.patch.dict(OPERATORS, backend.counting()))
         stack.enter_context(fused_ce.use_backend(name))
         yield backend
     assert name == "torch" or backend.calls.total(), f"no {name} kernel ran"
@@ -99,5 +105,7 @@ def operators_run():
         yield names
     events = (event.name for event in profile.function_events)
     names.extend(
-        name.removeprefix("fused_ce::") for name in events if name.startswith("fused_ce::")
+        name.removeprefix("fused_ce::").removesuffix("_into")
+        for name in events
+        if name.startswith("fused_ce::")
     )

@@ -47,7 +47,7 @@ def test_explain_names_the_backend_that_runs(x, target, options, backend, words)
     assert words in explanation.reason
     with operators_run() as ran:
         cross_entropy(x, target, **options)
-    assert ran == ([] if backend == "torch" else ["cpu_forward"])
+    assert set(ran) <= {"torch_forward"} if backend == "torch" else ran == ["cpu_forward"]
 
 
 def test_use_backend_nests_restores_and_stays_in_its_thread(monkeypatch):

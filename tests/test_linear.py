@@ -11,7 +11,6 @@ from torch.testing import assert_close
 
 import fused_ce
 from fused_ce import linear_cross_entropy
-from fused_ce._linear import chunks as _chunks
 
 from .oracle import (
     DTYPES,
@@ -67,11 +66,6 @@ def test_options(backend, dtype, reduction):
     options |= {"denominator": 5} if reduction == "mean" else {}
     target = target.masked_fill(target == -100, 3)
     check_linear(hidden, weight, bias, target, reduction=reduction, ignore_index=3, **options)
-
-
-def test_rows_padded_for_cublas(backend, monkeypatch):
-    monkeypatch.setitem(_chunks.ROW_ALIGNMENT, "cpu", 64)
-    check_linear(*make_head(device=backend.device), chunk_size=4)
 
 
 def test_a_real_vocabulary(real_kernel):

@@ -43,31 +43,30 @@ Kernels kernels_for(const Problem& p) {
   return baseline_kernels(p.kind, p.logits.dtype);
 }
 
-void run_forward(const Problem& p, const Tensor&) {
-  ask_for_huge_pages(p);
-  const Totals<double> totals = Schedule(p, kernels_for(p)).forward();
-  // A bad target has a NaN weight, so good calls never pay for this search.
-  for (int64_t i = 0; std::isnan(totals.weight) && i < p.positions; ++i) {
-    if (is_bad_target(p, p.target[i])) {
-      // Python sees an IndexError, with torch's words.
-      throw std::out_of_range("Target " + std::to_string(p.target[i]) + " is out of bounds.");
+struct Backend {
+  static void forward(const Problem& p, const Tensor&) {
+    ask_for_huge_pages(p);
+    const Totals<double> totals = Schedule(p, kernels_for(p)).forward();
+    // A bad target has a NaN weight, so good calls never pay for this search.
+    for (int64_t i = 0; std::isnan(totals.weight) && i < p.positions; ++i) {
+      if (is_bad_target(p, p.target[i])) {
+        // Python sees an IndexError, with torch's words.
+        throw std::out_of_range("Target " + std::to_string(p.target[i]) + " is out of bounds.");
+      }
     }
+    if (p.total) write_total(p, totals);
   }
-  if (p.total) write_total(p, totals);
-}
 
-void run_backward(const Problem& p, const Tensor&) {
-  if (gradient_is_written(p)) return;
-  ask_for_huge_pages(p);
-  Schedule(p, kernels_for(p)).backward();
-}
+  static void backward(const Problem& p, const Tensor&) {
+    if (gradient_is_written(p)) return;
+    ask_for_huge_pages(p);
+    Schedule(p, kernels_for(p)).backward();
+  }
+};
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(fused_ce, CPU, m) {
-  m.impl("cpu_forward", TORCH_BOX(&forward_operator<run_forward>));
-  m.impl("cpu_backward", TORCH_BOX(&backward_operator<run_backward>));
-}
+STABLE_TORCH_LIBRARY_IMPL(fused_ce, CPU, m) { register_operators<Backend>(m, "cpu"); }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_ce, m) {
   m.def("cpu_limit_level(int limit) -> int");

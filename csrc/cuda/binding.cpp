@@ -9,14 +9,19 @@ namespace {
 
 using torch::stable::accelerator::DeviceGuard;
 
-template <bool Forward>
-void run(const Problem& p, const Tensor& logits) {
-  STD_TORCH_CHECK(logits.is_cuda(), "fused_ce: the logits must be on a GPU");
-  const DeviceGuard guard(logits.get_device_index());
-  void* stream = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(logits.get_device_index(), &stream));
-  run_on_stream<Forward>(p, logits, stream);
-}
+struct Backend {
+  template <bool Forward>
+  static void run(const Problem& p, const Tensor& logits) {
+    STD_TORCH_CHECK(logits.is_cuda(), "fused_ce: the logits must be on a GPU");
+    const auto device = logits.get_device_index();
+    const DeviceGuard guard(device);
+    void* stream = nullptr;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
+    run_on_stream<Forward>(p, logits, device, stream);
+  }
+
+  static constexpr auto forward = run<true>, backward = run<false>;
+};
 
 void require_code(int64_t device) {
   const DeviceGuard guard{int32_t(device)};
@@ -25,16 +30,12 @@ void require_code(int64_t device) {
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(fused_ce, CUDA, m) {
-  m.impl("cuda_forward", TORCH_BOX(&forward_operator<run<true>>));
-  m.impl("cuda_backward", TORCH_BOX(&backward_operator<run<false>>));
-}
+STABLE_TORCH_LIBRARY_IMPL(fused_ce, CUDA, m) { register_operators<Backend>(m, "cuda"); }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_ce, m) {
   m.def("cuda_require_code(int device) -> ()");
   m.impl("cuda_require_code", TORCH_BOX(&require_code));
-  m.def("cuda_force_tuning(int threads, int shared_kib) -> ()");
-  m.impl("cuda_force_tuning", TORCH_BOX(&force_tuning));
+  register_launch_tables(m, "cuda");
 }
 
 }  // namespace fused_ce::cuda

@@ -18,7 +18,7 @@ constexpr int64_t kAnyBytes = INT64_MAX;
 
 struct Context {
   void* stream;
-  const Tuning* tuning;                    // replaces the launch table, if set
+  Tuning tuning;                           // the launch table's row for this problem
   std::function<void*(size_t)> workspace;  // device bytes that outlive the launches
 };
 

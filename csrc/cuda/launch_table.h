@@ -1,4 +1,4 @@
-// Launch shapes by row size. `python -m bench.sweep --write` refills this file from measurements.
+// Launch shapes by row size, for a GPU that `fused-ce tune` has not measured.
 // Measured on: no GPU yet. These give each thread at least four 16-byte vectors.
 #pragma once
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "cuda/launch_table.h"
+#include "cuda/kernels.h"
 
 namespace fused_ce::cuda {
 
@@ -42,11 +42,8 @@ struct Device {
 inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 inline Shape choose_shape(const Problem& p, int element_bytes, Pass pass, const Device& device,
-                          const Tuning* tuning) {
+                          const Tuning& tuning) {
   const int64_t row_bytes = int64_t{p.classes} * element_bytes;
-  if (!tuning) {
-    for (tuning = kLaunchTable; row_bytes > tuning->max_row_bytes;) ++tuning;
-  }
   const auto is_packed = [&](const Operand& o) { return !o.data || o.inner_stride == p.classes; };
   const bool adjacent = p.logits.class_stride == 1;
 
@@ -56,9 +53,9 @@ inline Shape choose_shape(const Problem& p, int element_bytes, Pass pass, const 
              is_packed(p.logits) && is_packed(p.gradient);
   s.rows = adjacent && !s.staged;
   s.group = !s.rows                   ? 1
-            : pass == Pass::kForward  ? tuning->forward_threads
-            : pass == Pass::kBackward ? tuning->backward_threads
-                                      : tuning->two_pass_threads;
+            : pass == Pass::kForward  ? tuning.forward_threads
+            : pass == Pass::kBackward ? tuning.backward_threads
+                                      : tuning.two_pass_threads;
   const int most = with_kind(p.kind, [](auto k) { return kMaxRowThreads<decltype(k)::value>; });
   // Two blocks must fit, so that one loads while the other reduces. A stash leaves room for one.
   s.group = std::min(s.group, most < kMaxThreads && pass != Pass::kTwoPass ? most / 2 : most);
@@ -83,7 +80,7 @@ inline Shape choose_shape(const Problem& p, int element_bytes, Pass pass, const 
     s.shared_bytes = (pass == Pass::kForward ? 1 : 2) * s.stash_vectors * 16;
   } else if (s.rows && pass == Pass::kTwoPass) {
     const int room =
-        std::min(tuning->two_pass_shared_kib * 1024, device.shared_bytes - kStaticShared);
+        std::min(tuning.two_pass_shared_kib * 1024, device.shared_bytes - kStaticShared);
     s.stash_vectors = int(std::min<int64_t>(row_bytes, room / per_block) / 16);
     s.shared_bytes = per_block * s.stash_vectors * 16;
   }

@@ -3,8 +3,10 @@
 from . import distributed, integrations
 from ._kernels.choice import use_backend
 from ._linear.cross_entropy import linear_cross_entropy
-from ._logits.cross_entropy import FusedCrossEntropyFunction, cross_entropy, explain
-from ._logits.token_stats import TokenStats, kl_div_with_logits, token_stats
+from ._logits.cross_entropy import cross_entropy, explain
+from ._logits.divergence import kl_div_with_logits
+from ._logits.function import FusedCrossEntropyFunction
+from ._logits.token_stats import TokenStats, token_stats
 from ._modules import CrossEntropyLoss, LinearCrossEntropyLoss
 
 __version__ = "0.1.0"

@@ -29,13 +29,21 @@ def fold(tensor: Tensor, dim: int) -> Tensor:
     return moved.contiguous().view(-1, classes)
 
 
+def unfold(folded: Tensor, shape: tuple[int, ...], dim: int) -> Tensor:
+    """Undoes `fold` of a tensor of this shape."""
+    return folded.view(*shape[:dim], *shape[dim + 1 :], shape[dim]).movedim(-1, dim)
+
+
 def fold_like(tensor: Tensor, dim: int, folded: Tensor) -> Tensor:
     """Folds a second tensor of the logits' shape so that the kernels can walk the two in step."""
-    other = tensor.movedim(dim, -1).reshape(folded.shape)
-    adjacent = -1 if folded.stride(-1) == 1 else -2
-    if other.stride(adjacent) == 1 or folded.shape[-1] == 1:
-        return other
-    return torch.empty_like(folded, dtype=other.dtype).copy_(other)
+    second = tensor.movedim(dim, -1).reshape(folded.shape)
+    adjacent = folded.dim() - (1 if folded.stride(-1) == 1 else 2)
+    # Its own gradient copies the order of its strides, so that order must leave no doubt.
+    clear = second.stride(-1) != 0 and all(
+        (second.stride(i) == 1) == (i == adjacent) or size == 1
+        for i, size in enumerate(second.shape)
+    )
+    return second if clear else torch.empty_like(folded, dtype=second.dtype).copy_(second)
 
 
 def overlaps_itself(tensor: Tensor) -> bool:

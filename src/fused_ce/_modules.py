@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from . import _compat
+from ._autograd import is_higher_order, needs_gradient, needs_plain_torch
 from ._linear.cross_entropy import linear_cross_entropy
+from ._linear.head import check_chunking
 from ._logits.cross_entropy import cross_entropy
 from ._options import check_integer, check_options
 
@@ -14,7 +17,7 @@ from ._options import check_integer, check_options
 torch.fx.wrap("cross_entropy")
 torch.fx.wrap("linear_cross_entropy")
 
-_DEFAULTS = cross_entropy.__kwdefaults__ or {}
+_DEFAULTS = {**(cross_entropy.__kwdefaults__ or {}), "logits_dtype": None}
 
 
 def _changed(module: nn.Module) -> list[str]:
@@ -26,10 +29,15 @@ def _changed(module: nn.Module) -> list[str]:
     ]
 
 
+def _is_auto(expected_grad: object) -> bool:
+    return isinstance(expected_grad, str) and expected_grad == "auto"
+
+
 class CrossEntropyLoss(nn.CrossEntropyLoss):
     """`torch.nn.CrossEntropyLoss`, fused. See `cross_entropy` for the extra keywords.
 
     They are plain attributes: set them between calls, and exchange state dicts with torch's module.
+    With `expected_grad="auto"`, it expects the upstream gradient that its last backward received.
     """
 
     __module__ = "fused_ce"  # the name that pickles hold
@@ -50,11 +58,19 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
         softcap: float | None = None,
         z_loss: float = 0.0,
         inplace_backward: bool = False,
-        expected_grad: float | Tensor | None = None,
+        expected_grad: float | Tensor | str | None = None,
     ) -> None:
         super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
-        extras = (out_dtype, denominator, logit_scale, softcap, z_loss)
-        check_options(self.reduction, *extras, inplace_backward, expected_grad)
+        check_options(
+            self.reduction,
+            out_dtype=out_dtype,
+            denominator=denominator,
+            logit_scale=logit_scale,
+            softcap=softcap,
+            z_loss=z_loss,
+            inplace_backward=inplace_backward,
+            expected_grad=1.0 if _is_auto(expected_grad) else expected_grad,
+        )
         if dim is not None:
             check_integer("dim", dim)
         self.dim = dim
@@ -65,17 +81,34 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
         self.z_loss = float(z_loss)
         self.inplace_backward = inplace_backward
         self.expected_grad = expected_grad
+        # By device. Not a buffer, which casts would round and DDP would broadcast.
+        self._last_upstream: dict[torch.device, Tensor] = {}
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_last_upstream": {}, **state})  # older pickles lack it
+
+    def forward(self, input: Tensor, target: Tensor, sample_weight: Tensor | None = None) -> Tensor:
+        if not isinstance(self.expected_grad, str):
+            return self._loss(input, target, sample_weight, self.expected_grad)
+        elif torch.jit.is_scripting():
+            return self._loss(input, target, sample_weight, None)
+        else:
+            return self._loss_that_remembers(input, target, sample_weight)
+
+    def _loss(
+        self,
+        input: Tensor,
+        target: Tensor,
+        sample_weight: Tensor | None,
+        expected_grad: float | int | Tensor | None,
+    ) -> Tensor:
         return cross_entropy(
             input,
             target,
             self.weight,
-            None,
-            self.ignore_index,
-            None,
-            self.reduction,
-            self.label_smoothing,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
             dim=self.dim,
             out_dtype=self.out_dtype,
             denominator=self.denominator,
@@ -83,14 +116,37 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
             softcap=self.softcap,
             z_loss=self.z_loss,
             inplace_backward=self.inplace_backward,
-            expected_grad=self.expected_grad,
+            expected_grad=expected_grad,
+            sample_weight=sample_weight,
         )
+
+    @torch.jit.unused
+    def _loss_that_remembers(
+        self, input: Tensor, target: Tensor, sample_weight: Tensor | None
+    ) -> Tensor:
+        if not _is_auto(self.expected_grad):
+            raise TypeError(f'expected_grad may be "auto", but not {self.expected_grad!r}')
+        if torch.compiler.is_compiling() or not needs_gradient(input) or needs_plain_torch(input):
+            return self._loss(input, target, sample_weight, 1.0)
+        if (last := self._last_upstream.get(input.device)) is None:
+            last = torch.ones((), dtype=torch.float32, device=input.device)
+            self._last_upstream[input.device] = last
+        loss = self._loss(input, target, sample_weight, last)
+
+        def remember(upstream: tuple[Tensor | None, ...]) -> None:
+            # In place, so that a CUDA graph's replay keeps it up to date.
+            if upstream[0] is not None and not is_higher_order(upstream[0]):
+                last.copy_(upstream[0])
+
+        if loss.grad_fn is not None:
+            loss.grad_fn.register_prehook(remember)
+        return loss
 
     def extra_repr(self) -> str:
         return ", ".join(_changed(self))
 
 
-class LinearCrossEntropyLoss(nn.modules.loss._WeightedLoss):
+class LinearCrossEntropyLoss(_compat.WeightedLoss):
     """Owns a linear layer, `.linear`, and applies `linear_cross_entropy` with it.
 
     The arguments and state-dict keys are those of `torch.nn.LinearCrossEntropyLoss`.
@@ -105,7 +161,7 @@ class LinearCrossEntropyLoss(nn.modules.loss._WeightedLoss):
         *,
         out_features: tuple[int, ...] = (),
         bias: bool = False,
-        device: Any = None,
+        device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         reduction: str = "mean",
         weight: Tensor | None = None,
@@ -117,7 +173,8 @@ class LinearCrossEntropyLoss(nn.modules.loss._WeightedLoss):
         logit_scale: float = 1.0,
         softcap: float | None = None,
         z_loss: float = 0.0,
-        options: Any = None,
+        options: object = None,
+        logits_dtype: torch.dtype | None = None,
     ) -> None:
         if weight is not None and weight.shape != (num_classes,):
             raise RuntimeError(
@@ -127,9 +184,15 @@ class LinearCrossEntropyLoss(nn.modules.loss._WeightedLoss):
             raise RuntimeError(
                 f"expected label_smoothing to be in range [0, 1], got {label_smoothing}"
             )
-        check_options(reduction, out_dtype, denominator, logit_scale, softcap, z_loss)
-        if chunk_size is not None:
-            check_integer("chunk_size", chunk_size, 1)
+        check_options(
+            reduction,
+            out_dtype=out_dtype,
+            denominator=denominator,
+            logit_scale=logit_scale,
+            softcap=softcap,
+            z_loss=z_loss,
+        )
+        check_chunking(chunk_size, logits_dtype)
         super().__init__(weight, reduction=reduction)
         outputs = num_classes * math.prod(out_features)
         self.linear = nn.Linear(in_features, outputs, bias, device, dtype)
@@ -144,8 +207,12 @@ class LinearCrossEntropyLoss(nn.modules.loss._WeightedLoss):
         self.softcap = softcap
         self.z_loss = z_loss
         self.options = options
+        self.logits_dtype = logits_dtype
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"logits_dtype": None, **state})  # older pickles lack it
+
+    def forward(self, input: Tensor, target: Tensor, sample_weight: Tensor | None = None) -> Tensor:
         weight: Tensor = self.linear.weight
         bias: Tensor | None = self.linear.bias
         if self.out_features:
@@ -166,6 +233,8 @@ class LinearCrossEntropyLoss(nn.modules.loss._WeightedLoss):
             logit_scale=self.logit_scale,
             softcap=self.softcap,
             z_loss=self.z_loss,
+            sample_weight=sample_weight,
+            logits_dtype=self.logits_dtype,
         )
 
     def extra_repr(self) -> str:

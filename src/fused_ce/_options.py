@@ -1,18 +1,15 @@
-"""Checks the keywords that torch does not have, and puts them in the kernels' terms."""
+"""Checks the losses' arguments, and puts them in the kernels' terms."""
 
 import math
 from numbers import Integral, Real
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._kernels.operators import CROSS_ENTROPY, Scalars
-
-REDUCTIONS = ("mean", "sum", "none")
+from ._kernels.arguments import CROSS_ENTROPY, DIVERGENCE, REDUCTIONS, Options, statistics_dtype
 
 
-def check_number(name: str, value: Any, zero_allowed: bool = False) -> None:
+def check_number(name: str, value: object, zero_allowed: bool = False) -> None:
     if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not (0 < float(value) < math.inf or (zero_allowed and value == 0)):
@@ -20,41 +17,73 @@ def check_number(name: str, value: Any, zero_allowed: bool = False) -> None:
         raise ValueError(f"{name} must be finite and {bound}, not {value}")
 
 
-def check_integer(name: str, value: Any, least: int = -(2**63)) -> None:
+def check_integer(name: str, value: object, least: int = -(2**63)) -> None:
     if isinstance(value, bool) or not isinstance(value, (int, Integral)):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     if not least <= int(value) < 2**63:
         raise ValueError(f"{name} must be from {least} to 2**63 - 1, not {value}")
 
 
-def check_reduction(reduction: Any) -> None:
+def check_reduction(reduction: object) -> None:
     if reduction not in REDUCTIONS:
         raise ValueError(f"{reduction} is not a valid value for reduction")
 
 
-def check_logits(name: str, logits: Any) -> None:
+def _kind(value: object) -> object:
+    return value.dtype if isinstance(value, Tensor) else type(value).__name__
+
+
+def check_logits(name: str, logits: object) -> None:
     if not isinstance(logits, Tensor) or not logits.is_floating_point():
-        kind = logits.dtype if isinstance(logits, Tensor) else type(logits).__name__
-        raise TypeError(f"{name} must be a floating-point tensor, not {kind}")
+        raise TypeError(f"{name} must be a floating-point tensor, not {_kind(logits)}")
 
 
-def check_index_target(target: Any, shape: tuple[int, ...], device: torch.device) -> None:
+def _check_per_position(
+    name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device
+) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have the shape {tuple(shape)}, not {tuple(tensor.shape)}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but input is on {device}")
+
+
+def check_index_target(
+    target: object, shape: tuple[int, ...], device: torch.device, several: bool = False
+) -> None:
+    """With `several`, a position may have K targets along a last dimension."""
     if not isinstance(target, Tensor) or target.dtype not in (torch.int64, torch.uint8):
-        kind = target.dtype if isinstance(target, Tensor) else type(target).__name__
+        kind = _kind(target)
         raise TypeError(f"target must be an int64 or uint8 tensor of class indices, not {kind}")
-    if target.shape != shape:
-        raise ValueError(f"target must have the shape {tuple(shape)}, not {tuple(target.shape)}")
-    if target.device != device:
-        raise ValueError(f"target is on {target.device}, but input is on {device}")
+    if several and target.dim() == len(shape) + 1:
+        if target.shape[-1] == 0:
+            raise ValueError("target must hold at least one class for each position")
+        shape = (*shape, target.shape[-1])
+    _check_per_position("target", target, shape, device)
+
+
+def check_sample_weight(value: object, shape: tuple[int, ...], device: torch.device) -> None:
+    if value is None:
+        return
+    if not isinstance(value, Tensor) or value.is_complex():
+        raise TypeError(f"sample_weight must be a tensor of real numbers, not {_kind(value)}")
+    _check_per_position("sample_weight", value, shape, device)
+
+
+def check_mask(mask: object, shape: tuple[int, ...], device: torch.device) -> None:
+    if mask is None:
+        return
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        raise TypeError(f"mask must be a bool tensor, not {_kind(mask)}")
+    _check_per_position("mask", mask, shape, device)
 
 
 def check_index_options(
-    weight: Any,
+    weight: Tensor | None,
     classes: int,
     device: torch.device,
-    ignore_index: Any,
-    reduction: Any,
-    label_smoothing: Any,
+    ignore_index: object,
+    reduction: object,
+    label_smoothing: float,
 ) -> None:
     """Torch's own arguments, for losses that cannot hand an invalid call to torch."""
     check_integer("ignore_index", ignore_index)
@@ -80,23 +109,28 @@ def _check_one_number(name: str, value: Tensor) -> None:
         )
 
 
+def check_transform(logit_scale: object, softcap: object, prefix: str = "") -> None:
+    check_number(f"{prefix}logit_scale", logit_scale)
+    if softcap is not None:
+        check_number(f"{prefix}softcap", softcap)
+
+
 def check_options(
     reduction: str,
-    out_dtype: Any = None,
-    denominator: Any = None,
-    logit_scale: Any = 1.0,
-    softcap: Any = None,
-    z_loss: Any = 0.0,
-    inplace_backward: Any = False,
-    expected_grad: Any = None,
+    *,
+    out_dtype: object = None,
+    denominator: object = None,
+    logit_scale: object = 1.0,
+    softcap: object = None,
+    z_loss: object = 0.0,
+    inplace_backward: object = False,
+    expected_grad: object = None,
 ) -> None:
     if out_dtype is not None and not (
         isinstance(out_dtype, torch.dtype) and out_dtype.is_floating_point
     ):
         raise TypeError(f"out_dtype must be a floating-point torch.dtype, not {out_dtype}")
-    check_number("logit_scale", logit_scale)
-    if softcap is not None:
-        check_number("softcap", softcap)
+    check_transform(logit_scale, softcap)
     check_number("z_loss", z_loss, zero_allowed=True)
     if not isinstance(inplace_backward, bool):
         raise TypeError(f"inplace_backward must be a bool, not {type(inplace_backward).__name__}")
@@ -113,24 +147,77 @@ def check_options(
         if isinstance(expected_grad, Tensor):
             _check_one_number("expected_grad", expected_grad)
         elif not isinstance(expected_grad, (float, int, Real)):
-            kind = type(expected_grad).__name__
-            raise TypeError(f"expected_grad must be a number or a tensor, not {kind}")
+            raise TypeError(
+                'expected_grad must be a number, a tensor or, for CrossEntropyLoss alone, "auto"; '
+                f"not {_kind(expected_grad)}"
+            )
 
 
-def make_scalars(
+def _real(value: float | None, usual: float) -> float:
+    """The usual value as a constant, since the compiler may have made a symbol of it."""
+    return usual if value is None or value == usual else float(value)
+
+
+def make_options(
+    task: int = CROSS_ENTROPY,
+    *,
     ignore_index: int,
-    label_smoothing: float,
-    logit_scale: float,
-    softcap: float | None,
-    z_loss: float,
-    class_offset: int = 0,
-    total_classes: int = 0,
-) -> Scalars:
-    smoothing = float(label_smoothing) if label_smoothing > 0 else 0.0
-    transform = (float(logit_scale), float(softcap or 0.0), float(z_loss))
-    return Scalars(
-        CROSS_ENTROPY, int(ignore_index), smoothing, *transform, class_offset, total_classes
+    label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> Options:
+    return Options(
+        task,
+        ignore_index=-100 if ignore_index == -100 else int(ignore_index),
+        label_smoothing=float(label_smoothing) if label_smoothing > 0 else 0.0,
+        logit_scale=_real(logit_scale, 1.0),
+        softcap=_real(softcap, 0.0),
+        z_loss=_real(z_loss, 0.0),
     )
+
+
+def divergence_options(
+    temperature: float,
+    beta: float,
+    *,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    target_logit_scale: float = 1.0,
+    target_softcap: float | None = None,
+) -> Options:
+    """Checks them too. Dividing a scale and its cap by the temperature divides the logits."""
+    check_number("temperature", temperature)
+    check_number("beta", beta, zero_allowed=True)
+    if beta > 1:
+        raise ValueError(f"beta must be from 0 to 1, not {beta}")
+    check_transform(logit_scale, softcap)
+    check_transform(target_logit_scale, target_softcap, "target_")
+    temperature = _real(temperature, 1.0)
+    return Options(
+        DIVERGENCE,
+        beta=1.0 if beta == 1 else _real(beta, 0.0),
+        logit_scale=_real(logit_scale, 1.0) / temperature,
+        softcap=0.0 if softcap is None else float(softcap) / temperature,
+        teacher_scale=_real(target_logit_scale, 1.0) / temperature,
+        teacher_softcap=0.0 if target_softcap is None else float(target_softcap) / temperature,
+    )
+
+
+def target_from_mask(kept: Tensor) -> Tensor:
+    """A flat target that tells the kernels only which positions count, by the default index."""
+    return torch.where(kept, 0, -100).reshape(-1).contiguous()
+
+
+def flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """As the operators take every small tensor. Each step that is not needed would cost time."""
+    if tensor.requires_grad or tensor.dtype != dtype:
+        tensor = tensor.detach().to(dtype)
+    return tensor.contiguous() if tensor.dim() == 1 else tensor.contiguous().view(-1)
+
+
+def flat_if_given(tensor: Tensor | None, like: torch.dtype) -> Tensor | None:
+    return None if tensor is None else flat(tensor, statistics_dtype(like))
 
 
 def class_dim(input: Tensor, dim: int | None) -> int:
@@ -144,24 +231,24 @@ def class_dim(input: Tensor, dim: int | None) -> int:
     return int(dim) % rank
 
 
-def statistics_dtype(logits: Tensor) -> torch.dtype:
-    return torch.float64 if logits.dtype == torch.float64 else torch.float32
+def checked_class_dim(input: Tensor, dim: int) -> int:
+    """For the losses that cannot hand an invalid call to torch."""
+    check_logits("input", input)
+    check_integer("dim", dim)
+    axis = class_dim(input, dim)
+    if input.shape[axis] == 0:
+        raise ValueError(f"input has no classes along dim {dim}")
+    return axis
 
 
 def on_device(number: float | Tensor, like: Tensor) -> Tensor:
     """A 0-d tensor in the statistics' dtype. A number is filled in, so the host never waits."""
+    dtype = statistics_dtype(like.dtype)
     if isinstance(number, Tensor):
-        return (number.reshape(()) if number.dim() else number).to(
-            like.device, statistics_dtype(like)
-        )
-    return torch.full((), number, dtype=statistics_dtype(like), device=like.device)
-
-
-def is_autocast(device: torch.device) -> bool:
-    kind = device.type  # slow to read
-    # Dynamo in torch 2.11 cannot trace is_autocast_available.
-    available = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
-    return available and torch.is_autocast_enabled(kind)
+        return (number.reshape(()) if number.dim() else number).to(like.device, dtype)
+    if torch.compiler.is_compiling():  # torch.full would need a graph for each value
+        return torch.ones((), dtype=dtype, device=like.device) * number
+    return torch.full((), number, dtype=dtype, device=like.device)
 
 
 def loss_dtype(dtype: torch.dtype, autocast: bool, out_dtype: torch.dtype | None) -> torch.dtype:

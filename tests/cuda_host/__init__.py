@@ -10,8 +10,7 @@ from pathlib import Path
 import filelock
 import torch
 
-from fused_ce._kernels import choice as _backends
-from fused_ce._kernels import operators
+from fused_ce._kernels import choice
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
@@ -47,7 +46,5 @@ def load():
     with filelock.FileLock(library.with_name("lock")):
         if not library.exists():
             _build(library)
-    operators.define("cuda_host")
+    choice.register("cuda_host", lambda device: None)
     torch.ops.load_library(str(library))
-    real = _backends.why_missing
-    _backends.why_missing = lambda name, device: None if name == "cuda_host" else real(name, device)

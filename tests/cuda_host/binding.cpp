@@ -5,10 +5,14 @@
 namespace fused_ce::cuda {
 namespace {
 
-template <bool Forward>
-void run(const Problem& p, const Tensor& logits) {
-  run_on_stream<Forward>(p, logits, nullptr);
-}
+struct Backend {
+  template <bool Forward>
+  static void run(const Problem& p, const Tensor& logits) {
+    run_on_stream<Forward>(p, logits, -1, nullptr);
+  }
+
+  static constexpr auto forward = run<true>, backward = run<false>;
+};
 
 void configure(int64_t multiprocessors, bool reversed) {
   host::machine.multiprocessors = int(multiprocessors);
@@ -17,16 +21,12 @@ void configure(int64_t multiprocessors, bool reversed) {
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(fused_ce, CPU, m) {
-  m.impl("cuda_host_forward", TORCH_BOX(&forward_operator<run<true>>));
-  m.impl("cuda_host_backward", TORCH_BOX(&backward_operator<run<false>>));
-}
+STABLE_TORCH_LIBRARY_IMPL(fused_ce, CPU, m) { register_operators<Backend>(m, "cuda_host"); }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_ce, m) {
   m.def("cuda_host_configure(int multiprocessors, bool reversed) -> ()");
   m.impl("cuda_host_configure", TORCH_BOX(&configure));
-  m.def("cuda_host_force_tuning(int threads, int shared_kib) -> ()");
-  m.impl("cuda_host_force_tuning", TORCH_BOX(&force_tuning));
+  register_launch_tables(m, "cuda_host");
 }
 
 }  // namespace fused_ce::cuda

@@ -1,95 +1,266 @@
-"""The two operators in torch operations, for index targets, in float32 or float64.
+"""The torch backend: the operators in plain torch operations, on blocks that stay in cache.
 
-With these, the linear and sharded losses keep their memory use and their one collective where
-there is no kernel. They give per-position values only. docs/mathematics.md has the formulas.
+Like the kernels, it keeps no temporary of the logits' size. docs/mathematics.md has the formulas.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .operators import Scalars
+from .._device import policy_for
+from . import reference
+from .arguments import DIVERGENCE, TOKEN_STATS, Inputs, Options, Results, gain_of, header_length
+from .checks import assert_ranks_agree, check_targets
+
+Block = tuple[slice, slice]
 
 
-def check_targets(target: Tensor, ignore_index: int, classes: int) -> None:
-    """Fails as torch does: at once on the CPU, and by an assertion on a GPU."""
-    bad = (target != ignore_index) & ((target < 0) | (target >= classes))
-    if not target.is_cpu or torch.compiler.is_compiling():
-        torch._assert_async(~bad.any(), "a target is out of bounds")
-    elif bad.any():
-        raise IndexError(f"Target {target[bad][0].item()} is out of bounds.")
+def _rank_three(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 3 else tensor[None]
 
 
-def loss_from(stats: Tensor, kept: Tensor, s: Scalars) -> Tensor:
+def _blocks(logits: Tensor) -> Iterator[Block]:
+    outer, inner, classes = logits.shape
+    least = 1 if logits.stride(-1) == 1 else 16  # adjacent positions share cache lines
+    rows = max(least, policy_for(logits.device).block_elements // classes)
+    planes = max(1, rows // inner)
+    for i in range(0, outer, planes):
+        for j in range(0, inner, rows):
+            yield slice(i, i + planes), slice(j, j + rows)
+
+
+class _Labels(NamedTuple):
+    """One of each for every position."""
+
+    kept: Tensor
+    here: Tensor  # whether an index target is among these columns
+    column: Tensor  # its column, or else 0
+    mass: Tensor  # its share of a, or else 0
+
+
+def _read_labels(inputs: Inputs, options: Options, dtype: torch.dtype) -> _Labels:
+    logits, target = _rank_three(inputs.logits), inputs.target
+    shape = (*logits.shape[:-1], 1)
+    if target is None:
+        zero = logits.new_zeros(shape, dtype=dtype)
+        return _Labels(zero == 0, zero != 0, zero.long(), zero)
+    target = target.view(shape)
+    kept, column = target != options.ignore_index, target - options.class_offset
+    here = kept & (column >= 0) & (column < logits.shape[-1])
+    mass = here.to(dtype) * (1 - options.label_smoothing)
+    if inputs.weight is not None:
+        mass = torch.where(here, mass * inputs.weight[target * here], 0)
+    return _Labels(kept, here, column * here, mass)
+
+
+def _dense_mass(inputs: Inputs, options: Options, at: Block, like: Tensor) -> Tensor | None:
+    """a, without the index target's share. None if that leaves nothing."""
+    classes, smoothing = like.shape[-1], options.label_smoothing
+    uniform = smoothing / (options.total_classes or classes)
+    if inputs.soft_target is not None:
+        a = _rank_three(inputs.soft_target)[at].to(like.dtype)
+        a = a * (1 - smoothing) + uniform if smoothing else a
+    elif smoothing:
+        a = like.new_full((classes,), uniform)
+    else:
+        return None
+    return a if inputs.weight is None else a * inputs.weight[options.class_offset :][:classes]
+
+
+def _read(x: Tensor, scale: float, softcap: float, dtype: torch.dtype) -> Tensor:
+    """u, in memory of its own."""
+    u = x.to(dtype, copy=True)
+    return u.mul_(scale / softcap).tanh_() if softcap else u
+
+
+def _exp_(d: Tensor, gain: float) -> Tensor:
+    return d.exp_() if gain == 1 else d.mul_(gain).exp_()
+
+
+def _centre_(u: Tensor) -> Tensor:
+    """Subtracts each row's maximum, and returns it."""
+    top = u.amax(-1, keepdim=True).clamp_(min=torch.finfo(u.dtype).min)
+    u.sub_(top)
+    return top
+
+
+def _log_of_sum(total: Tensor) -> Tensor:
+    """A row of only -inf has a sum of 0, and no distribution."""
+    return torch.where(total > 0, total, torch.nan).log()
+
+
+def _loss(stats: Tensor, options: Options) -> Tensor:
     top, total, mass, gap = stats
-    log_total = torch.where(total > 0, total, torch.nan).log()
-    loss = mass * log_total + s.gain() * gap
-    if s.z_loss:
-        loss += s.z_loss * (s.gain() * top + log_total).square()
-    return torch.where(kept, loss, 0)
+    gain, log_sum = gain_of(options), _log_of_sum(total)
+    loss = mass * log_sum + gain * gap
+    return loss + options.z_loss * (gain * top + log_sum).square() if options.z_loss else loss
 
 
-def _elements(
-    logits: Tensor, target: Tensor, weight: Tensor | None, dtype: torch.dtype, s: Scalars
-) -> tuple[Tensor, Tensor]:
-    """u, and the target's weighted probabilities a."""
-    u = logits.flatten(0, -2).to(dtype)
-    if s.softcap:
-        u = torch.tanh(u * (s.scale / s.softcap))
-    end = s.class_offset + u.shape[1]
-    hit = target.view(-1, 1) == torch.arange(s.class_offset, end, device=u.device)
-    a = hit.to(dtype).mul_(1 - s.smoothing).add_(s.smoothing / (s.total_classes or end))
-    return u, a if weight is None else a.mul_(weight[s.class_offset : end])
+def _write_losses(losses: Tensor, inputs: Inputs, options: Options, out: Results) -> None:
+    target, factors, divisor = inputs.target, inputs.sample_weight, inputs.denominator
+    if factors is not None:
+        losses = losses * factors.view(-1)
+    if target is not None:
+        kept = target.view(-1) != options.ignore_index
+        losses = torch.where(kept, losses, 0)
+        out.stats.masked_fill_(~kept, 0)
+    if (own := out.mean_divisor) is not None:
+        if target is not None:
+            own.copy_(reference.mean_divisor(target, inputs.weight, factors, options.ignore_index))
+        else:
+            own.fill_(len(losses) if factors is None else factors.sum())
+        divisor = own
+    out.value.copy_(reference.reduce(losses, "none" if out.value.dim() else "sum", divisor))
 
 
-def forward(
-    logits: Tensor,
-    target: Tensor,
-    other: None,
-    weight: Tensor | None,
-    denominator: Tensor | None,
-    upstream: Tensor | None,
-    gradient: Tensor | None,
-    stats: Tensor,
-    value: Tensor,
-    kept_weight: None,
-    prediction: None,
-    *scalars: Any,
-) -> None:
-    s = Scalars(*scalars)
-    check_targets(target, s.ignore_index, s.total_classes or logits.shape[-1])
-    kept = target.view(-1) != s.ignore_index
-    u, a = _elements(logits, target, weight, stats.dtype, s)
-    top = u.amax(1).clamp(min=torch.finfo(stats.dtype).min)
-    d = u - top[:, None]
-    gap = -(a * d if s.smoothing else torch.where(a != 0, a * d, 0)).sum(1)
-    found = torch.stack([top, d.mul_(s.gain()).exp_().sum(1), a.sum(1), gap])
-    stats.copy_(torch.where(kept, found, 0))
-    value.copy_(loss_from(stats, kept, s).view_as(value))
-    if upstream is not None and gradient is not None:
-        backward(logits, target, None, weight, denominator, upstream, gradient, stats, None, *s)
+class _Side(NamedTuple):
+    """One distribution of a divergence, in a block."""
+
+    top: Tensor
+    total: Tensor
+    log_p: Tensor
+
+
+def _sides(inputs: Inputs, options: Options, at: Block, dtype: torch.dtype) -> tuple[_Side, _Side]:
+    def side(x: Tensor, scale: float, softcap: float) -> _Side:
+        d = _read(_rank_three(x)[at], scale, softcap, dtype)
+        top = _centre_(d)
+        total = d.mul_(softcap or scale).exp().sum(-1, keepdim=True)
+        return _Side(top, total, d.sub_(_log_of_sum(total)))
+
+    assert inputs.soft_target is not None
+    student = side(inputs.logits, options.logit_scale, options.softcap)
+    return student, side(inputs.soft_target, options.teacher_scale, options.teacher_softcap)
+
+
+def _divergence_forward(inputs: Inputs, options: Options, out: Results) -> None:
+    logits = _rank_three(inputs.logits)
+    stats, losses = out.stats.view(6, *logits.shape[:-1], 1), torch.empty_like(out.stats[0])
+    for at in _blocks(logits):
+        s, t = _sides(inputs, options, at, stats.dtype)
+        loss, *parts = reference.divergence_parts(s.log_p, t.log_p, options.beta)
+        losses.view(logits.shape[:-1])[at] = loss
+        rows = (s.top, s.total, parts[0][..., None], t.top, t.total, parts[1][..., None])
+        stats[:, at[0], at[1]] = torch.stack(rows)
+    _write_losses(losses, inputs, options, out)
+
+
+def forward(inputs: Inputs, options: Options, out: Results, upstream: Tensor | None) -> None:
+    if options.task == DIVERGENCE:
+        return _divergence_forward(inputs, options, out)
+    logits, dtype, gain = _rank_three(inputs.logits), out.stats.dtype, gain_of(options)
+    if inputs.target is not None:
+        check_targets(
+            inputs.target, options.ignore_index, options.total_classes or logits.shape[-1]
+        )
+    labels = _read_labels(inputs, options, dtype)
+    top, total, mass, gap = out.stats.zero_().view(4, *labels.kept.shape)
+    at_target, token = torch.empty_like(top), options.task == TOKEN_STATS
+    entropy_sum = mass  # the row that token statistics keep there
+    for at in _blocks(logits):
+        d = _read(logits[at], options.logit_scale, options.softcap, dtype)
+        top[at] = _centre_(d)
+        at_target[at] = d.gather(-1, labels.column[at])
+        if (a := _dense_mass(inputs, options, at, d)) is not None:
+            mass[at], gap[at] = a.sum(-1, keepdim=True), -(a * d).sum(-1, keepdim=True)
+        finite = d.clamp(min=torch.finfo(dtype).min) if token else None
+        e = _exp_(d, gain)
+        total[at] = e.sum(-1, keepdim=True)
+        if finite is not None:
+            entropy_sum[at] = -finite.mul_(e).sum(-1, keepdim=True)
+
+    if out.prediction is not None:
+        log_sum = _log_of_sum(total)
+        log_prob = torch.where(labels.kept, gain * at_target - log_sum, 0)
+        fields = (log_prob, log_sum + gain * entropy_sum / total, gain * top + log_sum)
+        out.value.copy_(torch.stack(fields).view(3, -1))
+        out.prediction.copy_(logits.argmax(-1).reshape(-1))
+        return
+    mass += labels.mass
+    gap -= torch.where(labels.here, labels.mass * at_target, 0)
+    _write_losses(_loss(out.stats, options), inputs, options, out)
+    if upstream is not None and out.gradient is not None:
+        backward(inputs, options, out.stats, upstream, out.gradient, None)
+
+
+def _divergence_gradient(
+    inputs: Inputs, options: Options, at: Block, from_mixture: Tensor
+) -> Tensor:
+    s, t = _sides(inputs, options, at, from_mixture.dtype)
+    if options.beta == 0:
+        return s.log_p.exp_().sub_(t.log_p.exp_())
+    r = reference.log_ratio_to_mixture(s.log_p, t.log_p, options.beta)
+    share = 1.0 if options.beta == 1 else 1 - options.beta
+    return r.add_(from_mixture).mul_(s.log_p.exp_()).mul_(-share)
 
 
 def backward(
-    logits: Tensor,
-    target: Tensor,
-    other: None,
-    weight: Tensor | None,
-    denominator: Tensor | None,
+    inputs: Inputs,
+    options: Options,
+    stats: Tensor,
     upstream: Tensor,
     gradient: Tensor,
-    stats: Tensor,
-    guess: None,
-    *scalars: Any,
+    expected_upstream: Tensor | None,
 ) -> None:
-    s = Scalars(*scalars)
-    u, a = _elements(logits, target, weight, stats.dtype, s)
-    top, total, mass, _ = stats[:, :, None]
-    if s.z_loss:
-        mass = mass + 2 * s.z_loss * (s.gain() * top + total.log())
-    out = (u - top).mul_(s.gain()).exp_().mul_(mass / total).sub_(a)
-    if s.softcap:
-        out *= 1 - u.square()
-    out *= upstream.view(-1, 1) * s.scale / (1 if denominator is None else denominator)
-    gradient.copy_(out.masked_fill_(target.view(-1, 1) == s.ignore_index, 0).view_as(gradient))
+    """Ignores `expected_upstream`, since only the host could act on it."""
+    logits, gradient = _rank_three(inputs.logits), _rank_three(gradient)
+    dtype, gain, task = stats.dtype, gain_of(options), options.task
+    labels = _read_labels(inputs, options, dtype)
+    shape, active = labels.kept.shape, labels.kept
+    top, total, third, *_ = stats.view(-1, *shape)
+    g = upstream * options.logit_scale / (1 if inputs.denominator is None else inputs.denominator)
+    if task == TOKEN_STATS:
+        of_log_prob, of_entropy, of_logsumexp = g.view(3, *shape)
+        active = active | (of_entropy != 0) | (of_logsumexp != 0)
+        g, of_entropy = torch.where(labels.kept, -of_log_prob, 0), -gain * of_entropy / total
+        of_exp = (g * labels.mass + of_logsumexp + of_entropy * third) / total
+    else:
+        g = g.view(shape) if g.dim() else g.expand(shape)
+        g = g if inputs.sample_weight is None else g * inputs.sample_weight.view(shape)
+        z_term = 2 * options.z_loss * (gain * top + _log_of_sum(total)) if options.z_loss else 0
+        of_exp = g * (third + z_term) / total
+    of_target = -g * labels.mass
+
+    for at in _blocks(logits):
+        u = _read(logits[at], options.logit_scale, options.softcap, dtype)
+        slope = 1 - u.square() if options.softcap else None
+        if task == DIVERGENCE:
+            out = _divergence_gradient(inputs, options, at, third[at]).mul_(g[at])
+        elif task == TOKEN_STATS:
+            finite = u.sub_(top[at]).clamp(min=torch.finfo(dtype).min)
+            e = _exp_(u, gain)
+            out = finite.mul_(e).mul_(of_entropy[at]).addcmul_(e, of_exp[at])
+        else:
+            out = _exp_(u.sub_(top[at]), gain).mul_(of_exp[at])
+            if (a := _dense_mass(inputs, options, at, out)) is not None:
+                out.addcmul_(a, g[at], value=-1)
+        if task != DIVERGENCE and inputs.target is not None:
+            out.scatter_add_(-1, labels.column[at], of_target[at])
+        gradient[at] = out if slope is None else out.mul_(slope)
+    if policy_for(gradient.device).asynchronous:
+        gradient.masked_fill_(~active, 0)
+    else:  # touches only those rows
+        gradient[(~active[..., 0]).nonzero(as_tuple=True)] = 0
+
+
+def pack(stats: Tensor, target: Tensor, header: list[int], message: Tensor) -> None:
+    odd = torch.arange(1, 2 * target.numel() + 1, 2, device=target.device)
+    # Filled on the device, since a copy from the host would wait for the stream.
+    words = [*(odd.new_full((), word) for word in header), (target.view(-1) * odd * odd).sum()]
+    torch.cat([torch.stack(words).view(stats.dtype), stats.view(-1)], out=message)
+
+
+def merge(inputs: Inputs, options: Options, out: Results) -> None:
+    """Every rank does the same sums in the same order."""
+    messages = inputs.logits
+    if messages.shape[1] > out.stats.numel():
+        assert_ranks_agree(messages)
+        messages = messages[:, header_length(messages.dtype) :]
+    tops, totals, masses, gaps = messages.unflatten(1, out.stats.shape).unbind(1)
+    top = tops.amax(0)
+    d = (tops - top).clamp(min=torch.finfo(top.dtype).min)
+    total = (totals * (gain_of(options) * d).exp()).sum(0)
+    torch.stack([top, total, masses.sum(0), (gaps - masses * d).sum(0)], out=out.stats)
+    _write_losses(_loss(out.stats, options), inputs, options, out)

@@ -1,25 +1,24 @@
 """Chooses the backend for a call."""
 
+import collections
 import contextlib
+import dataclasses
 import functools
 import importlib
 import os
+import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.autograd import forward_ad
 
-from . import blocks as unfused
-from . import native
-from .operators import OPERATORS, Operators, library
+from .. import _compat
+from . import blocks, native
+from .operators import BACKENDS, define_backend
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-# By exact type: has_torch_function is false for DTensor, and true under set_default_device.
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _PREFERENCE = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 
 
@@ -30,39 +29,28 @@ class Explanation(NamedTuple):
     reason: str
 
 
+@functools.cache
 def _triton() -> Any:
     """Imported late, because that is slow and fixes TRITON_INTERPRET."""
     return importlib.import_module(f"{__package__}.triton")
 
 
-for _key in ("CPU", "CUDA"):
-    library.impl("triton_forward", lambda *arguments: _triton().forward(*arguments), _key)
-    library.impl("triton_backward", lambda *arguments: _triton().backward(*arguments), _key)
-OPERATORS["torch"] = Operators(unfused.forward, unfused.backward)
-
-_thread = threading.local()
+define_backend("triton", _triton)
+define_backend("torch", lambda: blocks)
+_registered: dict[str, Callable[[torch.device], str | None]] = {"torch": lambda device: None}
 
 
-def _check_name(name: str) -> None:
-    if name not in OPERATORS:
-        raise ValueError(f"fused_ce has no backend {name!r}; choose from {', '.join(OPERATORS)}")
-
-
-@contextlib.contextmanager
-def use_backend(name: str) -> Iterator[None]:
-    """Makes this thread's calls run on "cpu", "cuda", "triton" or "torch", or else raise."""
-    _check_name(name)
-    before = getattr(_thread, "forced", None)
-    _thread.forced = name
-    try:
-        yield
-    finally:
-        _thread.forced = before
+def register(name: str, why_missing: Callable[[torch.device], str | None]) -> None:
+    """Adds a native backend that runs only when forced, as the tests' host build of CUDA does."""
+    define_backend(name)
+    _registered[name] = why_missing
 
 
 @functools.cache
 def why_missing(name: str, device: torch.device) -> str | None:
     """None if the backend can run on this device, else the cause and the cure."""
+    if name in _registered:
+        return _registered[name](device)
     if name == "triton" and device.type in _PREFERENCE:
         try:
             return _triton().why_not(device)
@@ -71,6 +59,56 @@ def why_missing(name: str, device: torch.device) -> str | None:
     if name not in _PREFERENCE.get(device.type, ()):
         return f"it does not take {device.type} tensors."
     return native.load("cpu") if name == "cpu" else native.why_no_cuda(device.index)
+
+
+@dataclasses.dataclass
+class _Span:
+    """The autograd nodes that were made inside one `use_backend`, by their numbers."""
+
+    backend: str
+    begin: int
+    end: int = sys.maxsize
+
+
+_thread = threading.local()
+_spans: collections.deque[_Span] = collections.deque(maxlen=1024)
+
+
+def _check_name(name: str) -> None:
+    if name not in BACKENDS:
+        raise ValueError(f"fused_ce has no backend {name!r}; choose from {', '.join(BACKENDS)}")
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Makes this thread's calls run on "cpu", "cuda", "triton" or "torch", or else raise."""
+    _check_name(name)
+    before = getattr(_thread, "forced", None), getattr(_thread, "entered_at", None)
+    span, node = None, None
+    if not torch.compiler.is_compiling() and (node := _compat.running_node_number()) is None:
+        _spans.append(span := _Span(name, _compat.next_node_number()))
+    _thread.forced, _thread.entered_at = name, node
+    try:
+        yield
+    finally:
+        _thread.forced, _thread.entered_at = before
+        if span:
+            span.end = _compat.next_node_number()
+
+
+def _forced(device: torch.device, obstacle: str | None) -> str | None:
+    """Checkpointing repeats a call during backward, maybe on another thread or after the `with`.
+
+    It must run as it did in forward, which the node that asks for it reveals.
+    """
+    forced = getattr(_thread, "forced", None)
+    node = None if torch.compiler.is_compiling() or not _spans else _compat.running_node_number()
+    if node is not None and getattr(_thread, "entered_at", None) is None:
+        forced = next((s.backend for s in reversed(_spans.copy()) if s.begin <= node < s.end), None)
+        # Threads number their nodes alike. A backend that would have raised was another thread's.
+        if forced not in (None, "torch") and (obstacle or why_missing(forced, device)):
+            forced = None
+    return forced or os.environ.get("FUSED_CE_BACKEND")
 
 
 @functools.cache
@@ -87,22 +125,19 @@ def _search(device: torch.device) -> tuple[str, str]:
     return chosen, " ".join(lost) or f"it is the first choice for {device.type} tensors"
 
 
+@_compat.constant_under_dynamo
 def _available(forced: str | None, device: torch.device) -> tuple[str, str]:
     if not forced:
         return _search(device)
     _check_name(forced)
-    if forced != "torch" and (cause := why_missing(forced, device)):
+    if cause := why_missing(forced, device):
         raise RuntimeError(f"fused_ce: the {forced} backend is forced, but {cause}")
     return forced, "it is forced by use_backend or FUSED_CE_BACKEND"
 
 
-# As torch.compiler.assume_constant_result, which would add the import of dynamo to ours.
-_available._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def choose(device: torch.device, obstacle: str | None) -> tuple[str, str]:
     """The backend and the reason. `obstacle` says why no kernel can take the call, if none can."""
-    forced = getattr(_thread, "forced", None) or os.environ.get("FUSED_CE_BACKEND")
+    forced = _forced(device, obstacle)
     if obstacle is None:
         return _available(forced, device)
     if forced and forced != "torch":
@@ -111,29 +146,5 @@ def choose(device: torch.device, obstacle: str | None) -> tuple[str, str]:
     return "torch", obstacle
 
 
-def transform_in_progress() -> str | None:
-    """Names a PyTorch feature, now active, that needs to see plain torch operations."""
-    if torch._C._are_functorch_transforms_active():
-        return "torch.func transforms need torch operations"
-    if forward_ad._current_level >= 0:
-        return "forward-mode AD needs torch operations"
-    # Not is_exporting(), which some releases of dynamo take as true under torch.compile.
-    if torch.jit.is_tracing() or torch.compiler._is_exporting_flag:
-        return "a traced or exported program should run without fused_ce"
-    return None
-
-
-def needs_plain_torch(*tensors: Tensor | None) -> str | None:
-    """Why a custom autograd function cannot take these tensors now, if it cannot."""
-    for tensor in tensors:
-        if type(tensor) not in PLAIN_TYPES and isinstance(tensor, Tensor):
-            return "tensor subclasses go to torch"
-    return transform_in_progress()
-
-
-def obstacle_in(*tensors: Tensor | None) -> str | None:
-    """Why the kernels cannot take these tensors, if they cannot."""
-    for tensor in tensors:
-        if tensor is not None and tensor.is_floating_point() and tensor.dtype not in KERNEL_DTYPES:
-            return f"the kernels do not take {tensor.dtype}"
-    return needs_plain_torch(*tensors)
+def choose_for(device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
+    return choose(device, None if dtype in KERNEL_DTYPES else f"the kernels do not take {dtype}")

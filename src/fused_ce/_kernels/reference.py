@@ -1,8 +1,15 @@
-"""The torch backend: each loss in differentiable torch operations that TorchScript can compile."""
+"""Each loss in differentiable torch operations, for every use that has to see such operations.
+
+TorchScript compiles the cross-entropy, so it keeps to that subset of Python.
+"""
+
+import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from .._compat import stock_cross_entropy
+from .arguments import CROSS_ENTROPY, TOKEN_STATS, Inputs, Options
 
 
 def classes_second(tensor: Tensor, dim: int | None) -> Tensor:
@@ -14,19 +21,21 @@ def _widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _transform(x: Tensor, logit_scale: float, softcap: float | None) -> Tensor:
-    if softcap is not None:
+def _transform(x: Tensor, logit_scale: float, softcap: float) -> Tensor:
+    if softcap > 0:
         return softcap * torch.tanh(x * (logit_scale / softcap))
     return x if logit_scale == 1.0 else x * logit_scale
 
 
-def kept_weight(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
-    """The mean's denominator for int64 targets. A bad target is left for the loss to report."""
-    kept = target != ignore_index
-    if weight is None:
-        return kept.sum()
-    weights = weight.index_select(0, target.flatten().clamp(0, weight.shape[0] - 1))
-    return torch.where(kept.flatten(), weights, 0.0).sum()
+def mean_divisor(
+    target: Tensor, weight: Tensor | None, sample_weight: Tensor | None, ignore_index: int
+) -> Tensor:
+    """For int64 targets. A bad target is left for the loss to report."""
+    kept, shares = (target != ignore_index).flatten(), sample_weight
+    if weight is not None:
+        weights = weight.index_select(0, target.flatten().clamp(0, weight.shape[0] - 1))
+        shares = weights if shares is None else weights * shares.flatten()
+    return kept.sum() if shares is None else torch.where(kept, shares.flatten(), 0.0).sum()
 
 
 def reduce(losses: Tensor, reduction: str, divisor: Tensor | None) -> Tensor:
@@ -38,18 +47,15 @@ def reduce(losses: Tensor, reduction: str, divisor: Tensor | None) -> Tensor:
 def cross_entropy(
     input: Tensor,
     target: Tensor,
-    weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    label_smoothing: float,
+    options: Options,
     dim: int | None,
-    denominator: Tensor | None,
-    logit_scale: float,
-    softcap: float | None,
-    z_loss: float,
+    reduction: str,
+    weight: Tensor | None = None,
+    sample_weight: Tensor | None = None,
+    denominator: Tensor | None = None,
 ) -> Tensor:
     """The loss in at least float32."""
-    soft = target.is_floating_point()
+    soft, ignore_index = target.is_floating_point(), options.ignore_index
     x = _widen(classes_second(input, dim))
     target = _widen(classes_second(target, dim)) if soft else target.long()
     if weight is not None:
@@ -61,49 +67,113 @@ def cross_entropy(
     kept = torch.ones_like(target.sum(1), dtype=torch.bool) if soft else target != ignore_index
     if not soft:
         x = torch.where(kept.unsqueeze(1), x, 0.0)
-    z = _transform(x, logit_scale, softcap)
-    loss = F.cross_entropy(
-        z, target, weight, None, ignore_index, None, "none", label_smoothing=label_smoothing
+    z = _transform(x, options.logit_scale, options.softcap)
+    loss = stock_cross_entropy(
+        z,
+        target,
+        weight,
+        ignore_index=ignore_index,
+        reduction="none",
+        label_smoothing=options.label_smoothing,
     )
-    if z_loss != 0.0:
+    if options.z_loss != 0.0:
         # Not logsumexp, whose gradient is lost when the logits share a large offset.
         top = z.detach().amax(1, keepdim=True)
         logsumexp = top.squeeze(1) + (z - top).exp().sum(1).log()
-        loss = loss + torch.where(kept, z_loss * logsumexp.square(), 0.0)
+        loss = loss + torch.where(kept, options.z_loss * logsumexp.square(), 0.0)
+    if sample_weight is not None:
+        sample_weight = torch.where(kept, sample_weight.detach().to(loss.dtype), 0.0)
+        loss = loss * sample_weight
 
     if reduction == "mean" and denominator is None:
-        denominator = kept.sum() if soft else kept_weight(target, weight, ignore_index)
+        if soft:
+            denominator = kept.sum() if sample_weight is None else sample_weight.sum()
+        else:
+            denominator = mean_divisor(target, weight, sample_weight, ignore_index)
     return reduce(loss[0] if single else loss, reduction, denominator)
 
 
-def token_stats(
-    input: Tensor,
-    target: Tensor,
-    dim: int,
-    ignore_index: int,
-    logit_scale: float,
-    softcap: float | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Log-likelihood, entropy and logsumexp."""
-    input = _widen(input)  # once, so that the three gradients add up before they are rounded
-    loss = cross_entropy(
-        input, target, None, ignore_index, "none", 0.0, dim, None, logit_scale, softcap, 0.0
-    )
-    z = _transform(input, logit_scale, softcap)
-    top = z.detach().amax(dim, keepdim=True)
-    log_sum = (z - top).exp().sum(dim, keepdim=True).log()
+def token_stats(logits: Tensor, target: Tensor, options: Options) -> Tensor:
+    """K rows of log-likelihoods, then entropy and logsumexp. Classes and targets come last."""
+    z = _transform(_widen(logits), options.logit_scale, options.softcap)
+    top = z.detach().amax(-1, keepdim=True)
+    log_sum = (z - top).exp().sum(-1, keepdim=True).log()
     log_p = z - top - log_sum
-    entropy = -(log_p.exp() * log_p.masked_fill(log_p.isneginf(), 0.0)).sum(dim)
-    return -loss, entropy, (top + log_sum).squeeze(dim)
+    entropy = -(log_p.exp() * log_p.masked_fill(log_p.isneginf(), 0.0)).sum(-1, keepdim=True)
+    kept = target != options.ignore_index
+    log_prob = torch.where(kept, log_p.gather(-1, torch.where(kept, target, 0)), 0.0)
+    return torch.cat([log_prob, entropy, top + log_sum], -1).movedim(-1, 0)
 
 
-def divergence(input: Tensor, teacher: Tensor, dim: int, scale: float, reduction: str) -> Tensor:
-    dtype = torch.promote_types(torch.promote_types(input.dtype, teacher.dtype), torch.float32)
-    log_p = F.log_softmax(input.to(dtype) * scale, dim)
-    log_q = F.log_softmax(teacher.to(dtype) * scale, dim)
-    p, q = log_p.exp(), log_q.exp()
-    r = (log_p - log_q).masked_fill(q == 0, 0.0)
-    # p - q sums to 0. Adding it makes every term non-negative, so nothing cancels between terms.
-    excess = torch.where((r < 1) & (q != 0), q * torch.expm1(r.clamp(max=1.0)), p - q)
-    loss = (excess - q * r).sum(dim)
-    return loss if reduction == "none" else loss.sum() if reduction == "sum" else loss.mean()
+def log_ratio_to_mixture(log_p: Tensor, log_q: Tensor, share_of_q: float) -> Tensor:
+    """log(m / p) for m = (1 - share_of_q) * p + share_of_q * q, and 0 where p is 0."""
+    r = (log_q - log_p).masked_fill(log_p.exp() == 0, 0.0)
+    if share_of_q == 1:
+        return r
+    low, high = r.clamp(max=1.0), r.clamp(min=1.0)
+    near = torch.log1p(share_of_q * torch.expm1(low))
+    far = high + torch.log(share_of_q + (1 - share_of_q) * torch.exp(-high))
+    # log1p would cancel where little of p is in the mixture and q is far below it.
+    below = torch.log((1 - share_of_q) + share_of_q * low.exp())
+    return torch.where(r < -1, below, torch.where(r < 1, near, far))
+
+
+def kl_to_mixture(log_p: Tensor, log_q: Tensor, share_of_q: float) -> Tensor:
+    """KL(p ‖ m) along the last dimension, for the same m."""
+    p, r = log_p.exp(), log_ratio_to_mixture(log_p, log_q, share_of_q)
+    # m - p sums to 0. Adding it makes every term non-negative, so nothing cancels between terms.
+    near = p * torch.expm1(r.clamp(max=1.0))
+    difference = torch.where((r < 1) & (p != 0), near, share_of_q * (log_q.exp() - p))
+    return (difference - p * r).sum(-1)
+
+
+def divergence_parts(log_s: Tensor, log_t: Tensor, beta: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The divergence, KL(S ‖ M) and KL(T ‖ M). At the ends, the part that is unused is 0."""
+    if beta == 0:
+        of_teacher = kl_to_mixture(log_t, log_s, 1.0)
+        return of_teacher, torch.zeros_like(of_teacher), of_teacher
+    of_student = kl_to_mixture(log_s, log_t, beta)
+    if beta == 1:
+        return of_student, of_student, torch.zeros_like(of_student)
+    of_teacher = kl_to_mixture(log_t, log_s, 1 - beta)
+    return beta * of_teacher + (1 - beta) * of_student, of_student, of_teacher
+
+
+def divergence(student: Tensor, teacher: Tensor, kept: Tensor | None, options: Options) -> Tensor:
+    """For each position. The classes come last."""
+    dtype = torch.promote_types(torch.promote_types(student.dtype, teacher.dtype), torch.float32)
+
+    def log_softmax(x: Tensor, scale: float, softcap: float) -> Tensor:
+        x = x.to(dtype) if kept is None else torch.where(kept[..., None], x.to(dtype), 0.0)
+        return _transform(x, scale, softcap).log_softmax(-1)
+
+    log_s = log_softmax(student, options.logit_scale, options.softcap)
+    log_t = log_softmax(teacher, options.teacher_scale, options.teacher_softcap)
+    losses = divergence_parts(log_s, log_t, options.beta)[0]
+    return losses if kept is None else torch.where(kept, losses, 0.0)
+
+
+def forward(inputs: Inputs, options: Options, reduction: str) -> Tensor:
+    """The value that the forward operator gives. Token statistics may have K targets."""
+    logits, target, denominator = inputs.logits, inputs.target, inputs.denominator
+    positions = logits.shape[:-1]
+    if options.task == TOKEN_STATS:
+        assert target is not None
+        count = target.shape[-1] if target.dim() > 1 else 1
+        return token_stats(logits, target.reshape(*positions, count), options).flatten(1)
+    if options.task == CROSS_ENTROPY:
+        wanted = inputs.soft_target if target is None else target.reshape(positions)
+        assert wanted is not None
+        factors = inputs.sample_weight
+        factors = None if factors is None else factors.reshape(positions)
+        loss = cross_entropy(
+            logits, wanted, options, -1, reduction, inputs.weight, factors, denominator
+        )
+    else:
+        assert inputs.soft_target is not None
+        kept = None if target is None else target.reshape(positions) != options.ignore_index
+        loss = divergence(logits, inputs.soft_target, kept, options)
+        if reduction == "mean" and denominator is None:
+            denominator = loss.new_full((), math.prod(positions)) if kept is None else kept.sum()
+        loss = reduce(loss, reduction, denominator)
+    return loss.flatten() if reduction == "none" else loss

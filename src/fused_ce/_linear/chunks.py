@@ -1,190 +1,211 @@
-"""The linear loss in chunks of rows: for each, one GEMM, the fused kernel, and two more GEMMs."""
-
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+"""The one loop of the linear losses: for each chunk of rows a GEMM, a loss, and two more GEMMs."""
 
 import torch
 from torch import Tensor
 
-from .._kernels.operators import OPERATORS, Scalars, library
-from .._options import statistics_dtype
-from .._parallel import exchange as _shards
+from .._device import Policy, policy_for
+from .._kernels import operators
+from .._kernels.arguments import (
+    Chunking,
+    Inputs,
+    LinearInputs,
+    LinearResults,
+    Options,
+    allocate_linear_results,
+)
+from .._parallel import exchange
+from . import gemm
+from .losses import Loss, loss_for
 
-# Every chunk reads the weight and its gradient again, so chunks have to be large. A GPU has more
-# arithmetic per byte of bandwidth, so it needs them larger.
-CHUNK_BYTES = {"cpu": 256 << 20, "cuda": 1 << 30}
-# cuBLAS keeps its fastest kernels for aligned rows.
-ROW_ALIGNMENT = {"cuda": 64}
-_BLOCK_ELEMENTS = 1 << 21
-
-
-class Head(NamedTuple):
-    """The linear loss's tensors, with the rows flattened."""
-
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    target: Tensor
-    class_weight: Tensor | None
+Rows = slice | Tensor
 
 
-def default_rows(classes: int, dtype: torch.dtype, device: torch.device, backend: str) -> int:
-    budget = CHUNK_BYTES.get(device.type, CHUNK_BYTES["cpu"])
-    # The torch backend has some five temporaries of the chunk's size, in at least float32.
-    row_bytes = classes * (6 * max(4, dtype.itemsize) if backend == "torch" else dtype.itemsize)
-    rows = max(1, budget // max(1, row_bytes))
-    return rows if rows < 128 else rows // 64 * 64
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
 
 
-def _headroom(upstream: Tensor, class_weight: Tensor | None, s: Scalars) -> Tensor:
-    """A power of two that lifts the logits' gradient to about 256, clear of float16's underflow."""
-    heaviest = 1.0 if class_weight is None else class_weight.abs().max()
-    bound = upstream.abs().max() * (heaviest + 100 * s.z_loss) * s.scale
+def _padded(tensor: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
+    """With zeros below, and in at most one copy."""
+    if len(tensor) == rows:
+        return tensor.to(dtype)
+    padded = tensor.new_empty(rows, *tensor.shape[1:], dtype=dtype)
+    padded[: len(tensor)], padded[len(tensor) :] = tensor, 0
+    return padded
+
+
+def _logits_dtype(dtype: torch.dtype, how: Chunking) -> torch.dtype:
+    return torch.float32 if how.float32_logits else dtype
+
+
+class _Head:
+    """Makes chunks of logits in one buffer. Rows and classes are padded to the GEMM's liking."""
+
+    def __init__(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        how: Chunking,
+        rows: int,
+    ) -> None:
+        self.alignment = policy_for(hidden.device).gemm_alignment
+        self.hidden, self.classes = hidden, len(weight)
+        width = _round_up(self.classes, self.alignment)
+        self.weight = _padded(weight, width, dtype)
+        self.bias = None if bias is None else _padded(bias, width, dtype)
+        shape = (_round_up(rows, self.alignment), width)
+        self.buffer = hidden.new_empty(shape, dtype=_logits_dtype(dtype, how))
+
+    def compute(self, at: Rows, kept: Tensor | None) -> Tensor:
+        """The logits of these rows. With their padding they are `padded`, from `states`."""
+        states = self.hidden[at]
+        states = states if kept is None else torch.where(kept[at, None], states, 0)
+        count = len(states)
+        self.states = _padded(states, _round_up(count, self.alignment), self.weight.dtype)
+        self.padded = self.buffer[: len(self.states)]
+        if self.bias is None:
+            gemm.multiply(self.states, self.weight.T, self.padded)
+        elif self.padded.dtype == self.bias.dtype:
+            torch.addmm(self.bias, self.states, self.weight.T, out=self.padded)
+        else:
+            gemm.multiply(self.states, self.weight.T, self.padded.copy_(self.bias), accumulate=True)
+        if count < len(self.padded):
+            self.padded[count:] = 0
+        return self.padded[:count, : self.classes]
+
+
+def _rows_in_a_chunk(
+    inputs: LinearInputs, how: Chunking, options: Options, count: int, policy: Policy
+) -> int:
+    most = how.chunk_size
+    if not most:
+        classes = len(inputs.linear_weight)
+        if how.group is not None:  # from an even share, so that every rank cuts the same chunks
+            classes = -(-options.total_classes // exchange.world_size(how.group))
+        # The logits, their gradient if it is narrower, and a teacher's logits.
+        dtypes = [*{how.dtype, _logits_dtype(how.dtype, how)}]
+        dtypes += [_logits_dtype(how.teacher_dtype, how)] if how.teacher_dtype else []
+        most = max(1, policy.chunk_bytes // max(1, classes * sum(d.itemsize for d in dtypes)))
+        most = most if most < 128 else most // 64 * 64
+    # A GPU's GEMMs prefer round sizes, and a CPU's equal ones.
+    return min(count, most) if policy.gemm_alignment > 1 else -(-count // -(-count // most))
+
+
+def _lift(upstream: Tensor, weight: Tensor | None, loss: Loss, options: Options) -> Tensor:
+    """A power of two that takes the logits' gradient to about 256, clear of float16's underflow."""
+    # A row that is not finite stays so, and must not disturb the others.
+    largest = upstream.abs().nan_to_num(0, 0).view(-1, upstream.shape[-1]).sum(0).max()
+    steepness = loss.steepness if weight is None else loss.steepness - 1 + weight.abs().max()
+    bound = largest * steepness * options.logit_scale
     return (8 - bound.log2().ceil()).clamp(-100, 100).exp2()
 
 
-def _add_weight_gradients(
-    gradient: Tensor,
-    hidden: Tensor,
-    weight_sum: Tensor | None,
-    bias_sum: Tensor | None,
-    first: bool,
-) -> None:
-    """Adds in at least float32. The first chunk overwrites, which saves clearing the sums."""
-    beta, wide = 0 if first else 1, statistics_dtype(gradient)
-    if gradient.dtype != wide and not _has_mixed_gemm(gradient):
-        hidden, step = hidden.to(wide), max(1, _BLOCK_ELEMENTS // len(gradient))
-        for begin in range(0, gradient.shape[1], step):
-            block = slice(begin, begin + step)
-            sums = [None if total is None else total[block] for total in (weight_sum, bias_sum)]
-            _add_weight_gradients(gradient[:, block].to(wide), hidden, sums[0], sums[1], first)
-        return
-    if weight_sum is not None and gradient.dtype == wide:
-        weight_sum.addmm_(gradient.T, hidden, beta=beta)
-    elif weight_sum is not None:
-        torch.addmm(weight_sum, gradient.T, hidden, out_dtype=wide, beta=beta, out=weight_sum)
-    if bias_sum is not None:
-        bias_sum.add_(gradient.sum(0, dtype=wide))
+def _kept(inputs: LinearInputs, options: Options) -> Tensor | None:
+    if inputs.target is None:
+        return None
+    kept = inputs.target != options.ignore_index
+    return kept if kept.dim() == 1 else kept.any(1)
 
 
-def _has_mixed_gemm(tensor: Tensor) -> bool:
-    return tensor.is_cuda and (
-        tensor.dtype == torch.float16 or torch.cuda.get_device_capability(tensor.device) >= (8, 0)
-    )
-
-
-def _loss_and_gradient(
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
+@operators.define_linear_chunks
+def _linear_chunks(
+    inputs: LinearInputs,
     upstream: Tensor | None,
-    backend: str,
-    s: Scalars,
-    shard: _shards.Shard | None,
-) -> Tensor:
-    """Returns each row's loss. Given `upstream`, writes the gradient over the logits."""
-    forward, backward = OPERATORS[backend]
-    if shard is None:
-        stats = logits.new_empty(4, len(target), dtype=statistics_dtype(logits))
-        losses, out = torch.empty_like(stats[0]), None if upstream is None else logits
-        forward(logits, target, None, weight, None, upstream, out, stats, losses, None, None, *s)
-        return losses
-    local = _shards.local_statistics(backend, logits, target, weight, s)
-    everyone = _shards.gather(shard.group, local.view(-1)).unflatten(1, local.shape)
-    stats, losses = _shards.merge(everyone, target, s)
-    if upstream is not None and shard.columns:
-        backward(logits, target, None, weight, None, upstream, logits, stats, None, *s)
-    return losses
+    shortcut: Tensor | None,
+    wanted: list[bool],
+    chunking: Chunking,
+    options: Options,
+) -> LinearResults:
+    """Each row's results, and the `wanted` gradients: of the hidden states, weight and bias.
 
-
-def sweep_chunks(
-    head: Head,
-    upstream: Tensor | None,
-    wanted: Sequence[bool],
-    dtype: torch.dtype,
-    max_rows: int,
-    backend: str,
-    s: Scalars,
-    shard: _shards.Shard | None = None,
-) -> list[Tensor]:
-    """Returns each row's loss, a factor, and the wanted gradients divided by that factor.
-
-    The gradients are those of the losses' sum, weighted by `upstream` if given, for the hidden
-    states, the weight and the bias. The last two are in at least float32. GEMMs run in `dtype`.
+    With no `upstream`, they are those of the losses' sum; for token statistics, of logsumexp less
+    its target columns. `shortcut` is the hidden gradient of token statistics, should the entropy
+    turn out to need none.
     """
-    hidden, weight, bias, target, class_weight = head
-    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-    wide, classes = statistics_dtype(weight), len(weight)
-    losses = hidden.new_zeros(len(target), dtype=wide)
-    factor = losses.new_ones(())
-    if upstream is None and any(wanted):
-        upstream = torch.ones_like(losses)
-    if upstream is not None and dtype == torch.float16 and len(target):
-        lift = _headroom(upstream, class_weight, s)
-        upstream, factor = upstream * lift, factor / lift
+    policy, (classes, features) = policy_for(inputs.hidden.device), inputs.linear_weight.shape
+    out = allocate_linear_results(
+        inputs, [wanted[0], False, wanted[2]], chunking.dtype, options.task
+    )
+    if wanted[1]:
+        padded = _round_up(classes, policy.gemm_alignment)
+        out = out._replace(weight_sum=out.factor.new_empty(padded, features))
+    out.factor.fill_(1)
+    for tensor in (out.value, out.hidden_sum, out.bias_sum, out.stats, out.target_logits):
+        if tensor is not None:
+            tensor.zero_()
+    if out.prediction is not None:
+        out.prediction.fill_(-1)
+    kept = _kept(inputs, options)
+    loss = loss_for(chunking, options, upstream is not None)
+    if any(wanted):
+        upstream = torch.ones_like(out.value) if upstream is None else upstream
+        upstream = (upstream if kept is None else torch.where(kept, upstream, 0)).contiguous()
+        if shortcut is not None and not policy.is_capturing() and not upstream[-2].any():
+            assert out.hidden_sum is not None
+            out.hidden_sum.copy_(shortcut)
+            return out
+        if chunking.dtype == torch.float16 and upstream.numel():
+            lift = _lift(upstream, inputs.weight, loss, options)
+            upstream = upstream * lift
+            out.factor.div_(lift)
+    with torch.autocast(inputs.hidden.device.type, enabled=False):
+        _run(loss, inputs, kept, upstream if any(wanted) else None, chunking, options, out)
+    return out if out.weight_sum is None else out._replace(weight_sum=out.weight_sum[:classes])
 
-    # Finding the kept rows would make a GPU's host wait, so there the others are zeroed instead.
-    kept = target != s.ignore_index
-    compact = hidden.is_cpu and backend in ("cpu", "torch")
-    order = kept.nonzero()[:, 0] if compact and not kept.all() else None
-    count = len(target if order is None else order)
-    hidden_sum = hidden.new_zeros(hidden.shape, dtype=dtype) if wanted[0] else None
-    allocate = torch.empty if count else torch.zeros
-    weight_sum = allocate(weight.shape, dtype=wide, device=weight.device) if wanted[1] else None
-    bias_sum = losses.new_zeros(classes) if wanted[2] else None
 
-    # A GPU's GEMMs prefer round sizes, and a CPU's equal ones.
-    chunks = -(-count // max_rows)
-    rows = -(-count // chunks) if chunks and hidden.is_cpu else min(max(1, count), max_rows)
-    align = ROW_ALIGNMENT.get(hidden.device.type, 1)
-    buffer = weight.new_empty(rows, -(-classes // align) * align)[:, :classes]
+def _run(
+    loss: Loss,
+    inputs: LinearInputs,
+    kept: Tensor | None,
+    upstream: Tensor | None,
+    how: Chunking,
+    options: Options,
+    out: LinearResults,
+) -> None:
+    # Ignored rows are dropped, at one wait for their count. A CUDA graph cannot wait, so there
+    # their states are zeroed.
+    policy, count, order = policy_for(inputs.hidden.device), len(inputs.hidden), None
+    if kept is not None and not policy.is_capturing():
+        order, kept = kept.nonzero()[:, 0], None
+        count, order = len(order), order if len(order) < count else None
+    if count == 0:
+        if out.weight_sum is not None:
+            out.weight_sum.zero_()
+        return
+
+    rows = _rows_in_a_chunk(inputs, how, options, count, policy)
+    head = _Head(inputs.hidden, inputs.linear_weight, inputs.bias, how.dtype, how, rows)
+    teacher = None
+    if inputs.teacher_hidden is not None and inputs.teacher_weight is not None:
+        parts = (inputs.teacher_hidden, inputs.teacher_weight, inputs.teacher_bias)
+        teacher = _Head(*parts, how.teacher_dtype or how.dtype, how, rows)
+
     for begin in range(0, count, rows):
-        end = min(begin + rows, count)
-        at: Any = slice(begin, end) if order is None else order[begin:end]
-        states, logits = hidden[at].to(dtype), buffer[: end - begin]
-        if not compact:
-            states = torch.where(kept[at, None], states, 0)
-        if bias is None:
-            torch.mm(states, weight.T, out=logits)
-        else:
-            torch.addmm(bias, states, weight.T, out=logits)
-        share = None if upstream is None else upstream[at]
-        losses[at] = _loss_and_gradient(logits, target[at], class_weight, share, backend, s, shard)
-        if hidden_sum is not None:
-            hidden_sum[at] = logits @ weight
-        if wanted[1] or wanted[2]:
-            _add_weight_gradients(logits, states, weight_sum, bias_sum, first=begin == 0)
-    sums = (hidden_sum, weight_sum, bias_sum)
-    return [losses, factor, *[total for total in sums if total is not None]]
+        at: Rows = slice(begin, begin + rows) if order is None else order[begin : begin + rows]
+        chunk = Inputs(
+            head.compute(at, kept),
+            target=None if inputs.target is None else inputs.target[at].contiguous(),
+            soft_target=None if teacher is None else teacher.compute(at, kept),
+            weight=inputs.weight,
+        )
+        share = None if upstream is None else upstream[..., at].contiguous()
+        for name, values in loss.run(how, chunk, options, share).items():
+            whole = getattr(out, name)
+            if kept is not None:
+                values = torch.where(kept[at], values, whole[..., at])
+            whole[..., at] = values.to(whole.dtype)
+        if share is not None:
+            _add_gradients(head, at, len(chunk.logits), out, first=begin == 0)
 
 
-# The loop as one operator, so that torch.compile neither unrolls it nor sees its data-dependent
-# sizes.
-library.define(
-    "sweep_chunks(Tensor hidden, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weight, "
-    "Tensor? upstream, bool[] wanted, ScalarType dtype, SymInt max_rows, str backend, "
-    "int ignore_index, float smoothing, float scale, float softcap, float z_loss) -> Tensor[]",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-
-
-def _run(*arguments: Any) -> list[Tensor]:
-    head, scalars = Head(*arguments[:5]), Scalars(0, *arguments[10:])
-    with torch.autocast(head.hidden.device.type, enabled=False):
-        return sweep_chunks(head, *arguments[5:10], scalars)  # type: ignore[call-arg]
-
-
-def _fake(*arguments: Any) -> list[Tensor]:
-    (hidden, weight, _, target, _), (wanted, dtype) = arguments[:5], arguments[6:8]
-    wide = torch.promote_types(dtype, torch.float32)
-    sums = ((hidden.shape, dtype), (weight.shape, wide), (weight.shape[:1], wide))
-    outputs = [
-        (target.shape, wide),
-        ((), wide),
-        *[x for x, w in zip(sums, wanted, strict=True) if w],
-    ]
-    return [hidden.new_empty(shape, dtype=kind) for shape, kind in outputs]
-
-
-library.impl("sweep_chunks", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("fused_ce::sweep_chunks", _fake, lib=library)
+def _add_gradients(head: _Head, at: Rows, count: int, out: LinearResults, first: bool) -> None:
+    gradient = head.padded.to(head.weight.dtype)
+    if out.hidden_sum is not None:
+        product = out.hidden_sum.new_empty(head.states.shape)
+        gemm.multiply(gradient, head.weight, product)
+        out.hidden_sum[at] = product[:count]
+    if out.weight_sum is not None:  # the first chunk overwrites, which saves clearing the sum
+        gemm.multiply(gradient.T, head.states, out.weight_sum, accumulate=not first)
+    if out.bias_sum is not None:
+        gemm.add_rows(head.padded[:count, : head.classes], out.bias_sum)

@@ -1,152 +1,139 @@
-"""Connects the two operators to autograd, for every loss that starts from whole rows of logits."""
+"""Connects the operators to autograd, for every loss that starts from whole rows of logits."""
 
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._kernels import reference
-from .._kernels.choice import transform_in_progress
-from .._kernels.operators import CROSS_ENTROPY, OPERATORS, TOKEN_STATS, Scalars
-from .._layout import overlaps_itself
+from .._autograd import differentiate, is_higher_order
+from .._inplace import claim
+from .._kernels import operators, reference
+from .._kernels.arguments import Inputs, Options
+from .._layout import fold_like
+from . import several_targets
 
 
 class Plan(NamedTuple):
+    """All of a call but the tensors that backward reads."""
+
     backend: str
-    scalars: Scalars
+    options: Options
     reduction: str
-    shape: tuple[int, ...]  # of the result
-    dtype: torch.dtype
-    inplace: bool = False
+    dtype: torch.dtype  # of the result
+    several_targets: bool = False  # the target is (positions, K)
+    sharers: float = 0  # for an in-place gradient: see _inplace.py
+    expected_upstream: Tensor | None = None  # with this, a mean needs its denominator
 
 
-def needs_torch_operations(upstream: Tensor) -> bool:
-    """Whether this backward is itself being differentiated or vectorised."""
-    return not torch.compiler.is_compiling() and (
-        torch.is_grad_enabled()
-        or type(upstream) is not Tensor
-        or torch._C._functorch.is_legacy_batchedtensor(upstream)
-        or transform_in_progress() is not None
+def run_forward(ctx: Any, inputs: Inputs, plan: Plan) -> Any:
+    """The value, flat, and for token statistics the prediction too."""
+    if plan.several_targets:
+        found = several_targets.forward(plan.backend, inputs, plan.options)
+    else:
+        found = operators.forward(
+            plan.backend,
+            inputs,
+            plan.options,
+            reduction=plan.reduction,
+            upstream=plan.expected_upstream,
+        )
+    value, stats, mean_divisor, prediction, gradient = found
+    ctx.save_for_backward(stats, mean_divisor, *inputs)
+    ctx.plan = plan
+    # Not saved with the rest: the first backward gives it away, and a second must not find it.
+    ctx.written = gradient
+    if prediction is not None:
+        return value, prediction
+    return value if value.dtype == plan.dtype else value.to(plan.dtype)
+
+
+def run_backward(
+    ctx: Any, upstream: Tensor, of_logits: bool, of_teacher: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients that are asked for: of the logits, and of a teacher's."""
+    stats, mean_divisor, logits, target, soft, weight, factors, denominator = ctx.saved_tensors
+    divisor = denominator if mean_divisor is None else mean_divisor
+    inputs, plan = Inputs(logits, target, soft, weight, factors, divisor), ctx.plan
+    if is_higher_order(upstream):
+        learners = {"logits": logits} if of_logits else {}
+        learners |= {"soft_target": soft} if of_teacher else {}
+        found = differentiate(
+            lambda **new: reference.forward(inputs._replace(**new), plan.options, plan.reduction),
+            learners,
+            upstream,
+        )
+        return found.get("logits"), found.get("soft_target")
+
+    if soft is not None and not torch.compiler.is_compiling():
+        # A saved-tensor hook, as for offloading, may have changed the layout of just one.
+        inputs = inputs._replace(soft_target=fold_like(soft, -1, logits))
+    if plan.reduction == "none" or upstream.dtype != stats.dtype:
+        upstream = upstream.to(stats.dtype).contiguous()
+    teacher = _teacher_gradient(inputs, stats, upstream, plan) if of_teacher else None
+    return _logits_gradient(ctx, inputs, stats, upstream) if of_logits else None, teacher
+
+
+def _logits_gradient(ctx: Any, inputs: Inputs, stats: Tensor, upstream: Tensor) -> Tensor:
+    plan, gradient, logits = ctx.plan, ctx.written, inputs.logits
+    backend, options, expected = plan.backend, plan.options, plan.expected_upstream
+    if gradient is not None:
+        ctx.written = None
+    # Here too, a hook may have changed the layout.
+    if gradient is None or (gradient.stride(-1) == 1) != (logits.stride(-1) == 1):
+        gradient, expected = claim(logits, plan.sharers) if plan.sharers else None, None
+    if gradient is None:
+        backward = several_targets.backward if plan.several_targets else operators.backward
+        return backward(backend, inputs, options, stats=stats, upstream=upstream)
+    operators.backward_into(
+        backend,
+        inputs,
+        options,
+        stats=stats,
+        upstream=upstream,
+        gradient=gradient,
+        expected_upstream=expected,
+    )
+    return gradient
+
+
+def _teacher_gradient(inputs: Inputs, stats: Tensor, upstream: Tensor, plan: Plan) -> Tensor:
+    """A divergence is the same with the roles swapped, and 1 - beta."""
+    assert inputs.soft_target is not None
+    options = plan.options
+    return operators.backward(
+        plan.backend,
+        inputs._replace(logits=inputs.soft_target, soft_target=inputs.logits),
+        options._replace(
+            beta=1 - options.beta,
+            logit_scale=options.teacher_scale,
+            softcap=options.teacher_softcap,
+            teacher_scale=options.logit_scale,
+            teacher_softcap=options.softcap,
+        ),
+        stats=stats.roll(3, 0),
+        upstream=upstream,
     )
 
 
-def differentiate(
-    function: Callable[..., Tensor], inputs: Sequence[Any], wanted: Sequence[bool], upstream: Tensor
-) -> list[Tensor | None]:
-    """The wanted gradients of function(*inputs), themselves differentiable."""
-    slots = [i for i in range(len(inputs)) if wanted[i]]
-
-    def of_wanted(*chosen: Tensor) -> Tensor:
-        arguments = [chosen[slots.index(i)] if wanted[i] else x for i, x in enumerate(inputs)]
-        return function(*arguments).reshape(upstream.shape).to(upstream.dtype)
-
-    if torch.compiler.is_compiling() or transform_in_progress():
-        gradients = torch.func.vjp(of_wanted, *[inputs[i] for i in slots])[1](upstream)
-    else:  # torch.func refuses saved-tensor hooks
-        again = torch.is_grad_enabled()
-        with torch.enable_grad():
-            # Aliases, so that an input computed from another does not add to that one's gradient.
-            chosen = [inputs[i].view_as(inputs[i]) for i in slots]
-            gradients = torch.autograd.grad(
-                of_wanted(*chosen), chosen, upstream, create_graph=again
-            )
-    return [gradients[slots.index(i)] if wanted[i] else None for i in range(len(inputs))]
-
-
-def in_torch_operations(
-    logits: Tensor,
-    target: Any,
-    other: Any,
-    weight: Tensor | None,
-    denominator: Tensor | None,
-    reduction: str,
-    s: Scalars,
-) -> Tensor:
-    """What the forward operator computes from the same arguments."""
-    target = other if target is None else target.reshape(logits.shape[:-1])
-    softcap = s.softcap or None
-    if s.task == CROSS_ENTROPY:
-        options = (s.ignore_index, reduction, s.smoothing, -1, denominator, s.scale, softcap)
-        return reference.cross_entropy(logits, target, weight, *options, s.z_loss)
-    if s.task == TOKEN_STATS:
-        fields = reference.token_stats(logits, target, -1, s.ignore_index, s.scale, softcap)
-        return torch.stack(fields)
-    return reference.divergence(logits, other, -1, s.scale, reduction)
-
-
-def can_overwrite(input: Tensor, logits: Tensor) -> bool:
-    """Never a parameter, and never under the compiler, which plans its own buffers."""
-    return not (
-        torch.compiler.is_compiling() or type(input) is not Tensor or overlaps_itself(logits)
-    )
-
-
-def gradient_buffer(logits: Tensor, inplace: bool) -> Tensor:
-    if not inplace:
-        return torch.empty_like(logits)
-    torch.autograd.graph.increment_version(logits)
-    return logits.detach()
-
-
-class Sweep(torch.autograd.Function):
-    """Takes the operators' arguments. With a `guess`, a mean needs its `denominator`."""
+class LogitsFunction(torch.autograd.Function):
+    """`apply(*inputs, plan)`."""
 
     @staticmethod
     def forward(
         ctx: Any,
         logits: Tensor,
         target: Tensor | None,
-        other: Tensor | None,
+        soft_target: Tensor | None,
         weight: Tensor | None,
+        sample_weight: Tensor | None,
         denominator: Tensor | None,
-        guess: Tensor | None,
         plan: Plan,
     ) -> Any:
-        backend, scalars, reduction, shape, dtype, _ = plan
-        stats = logits.new_empty(4, logits.numel() // logits.shape[-1], dtype=torch.float32)
-        value = stats.new_empty(shape)
-        own_denominator = reduction == "mean" and denominator is None
-        kept_weight = stats.new_empty(()) if own_denominator else None
-        gradient = None if guess is None else torch.empty_like(logits)
-        prediction = None
-        if scalars.task == TOKEN_STATS:
-            prediction = value.new_empty(shape[1:], dtype=torch.int64)
-        OPERATORS[backend].forward(
-            logits, target, other, weight, denominator, guess, gradient,
-            stats, value, kept_weight, prediction, *scalars,
-        )  # fmt: skip
-        divisor = kept_weight if own_denominator else denominator
-        ctx.save_for_backward(logits, target, other, weight, divisor, stats)
-        ctx.plan = plan
-        # Not saved with the rest: the first backward gives it away, and a second must not find it.
-        ctx.written = gradient, guess
-        if prediction is not None:
-            return value, prediction
-        return value if dtype == torch.float32 else value.to(dtype)
+        inputs = Inputs(logits, target, soft_target, weight, sample_weight, denominator)
+        return run_forward(ctx, inputs, plan)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: Tensor | None = None) -> Any:
-        logits, target, other, weight, divisor, stats = ctx.saved_tensors
-        backend, scalars, reduction, shape, dtype, inplace = ctx.plan
-        inputs = (logits, target, other, weight, divisor)
-
-        def composed(*inputs: Any) -> Tensor:
-            return in_torch_operations(*inputs, reduction, scalars)  # type: ignore[call-arg]
-
-        if needs_torch_operations(upstream):
-            return *differentiate(composed, inputs, ctx.needs_input_grad, upstream), None, None
-
-        gradient = other_gradient = guess = None
-        if other is not None and ctx.needs_input_grad[2]:
-            wanted = (False, False, True, False, False)
-            other_gradient = differentiate(composed, inputs, wanted, upstream)[2]
-        if other_gradient is None or ctx.needs_input_grad[0]:
-            (gradient, guess), ctx.written = ctx.written, (None, None)
-            # A saved-tensor hook, as for offloading, may return the logits in another layout.
-            if gradient is None or (gradient.stride(-1) == 1) != (logits.stride(-1) == 1):
-                gradient, guess = gradient_buffer(logits, inplace), None
-            if shape or dtype != torch.float32:
-                upstream = upstream.float().contiguous()
-            OPERATORS[backend].backward(*inputs, upstream, gradient, stats, guess, *scalars)
-        return gradient, None, other_gradient, None, None, None, None
+    def backward(ctx: Any, upstream: Tensor, of_prediction: Tensor | None = None) -> Any:
+        needs = ctx.needs_input_grad
+        of_logits, of_teacher = run_backward(ctx, upstream, needs[0], needs[2])
+        return *Inputs(of_logits, soft_target=of_teacher), None  # type: ignore[arg-type]

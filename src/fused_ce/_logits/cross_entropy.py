@@ -1,151 +1,36 @@
-"""The drop-in loss: sends each call to a kernel, to torch operations, or to torch itself."""
+"""The drop-in loss: routes each call, and follows the route."""
 
 import functools
-import inspect
-from numbers import Integral, Real
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from .. import _compat
+from .._autograd import PLAIN_TYPES, needs_gradient, transform_in_progress
+from .._device import is_autocast
+from .._inplace import sharers_allowed
 from .._kernels import reference
-from .._kernels.choice import (
-    KERNEL_DTYPES,
-    PLAIN_TYPES,
-    Explanation,
-    choose,
-    obstacle_in,
-    transform_in_progress,
-)
+from .._kernels.arguments import Inputs
+from .._kernels.choice import KERNEL_DTYPES, Explanation, choose, choose_for
 from .._layout import fold, fold_like, position_shape
-from .._logits import scriptable as _scriptable
-from .._logits.autograd import Plan, Sweep, can_overwrite
 from .._options import (
-    REDUCTIONS,
-    check_options,
+    check_sample_weight,
     class_dim,
-    is_autocast,
+    flat,
+    flat_if_given,
     loss_dtype,
-    make_scalars,
+    make_options,
     on_device,
 )
-from .._parallel import dtensor as _dtensor
+from .._parallel import dtensor
+from . import scriptable
+from .autograd import LogitsFunction, Plan
+from .call import Call, checked, in_range, is_regular, is_torchs_loss, options_of
+from .route import Path, Route, route_for
 
-_IRREGULAR = "the arguments look invalid, so torch judges them"
-
-
-def is_regular(
-    input: Any,
-    target: Any,
-    weight: Any,
-    ignore_index: Any,
-    reduction: Any,
-    label_smoothing: Any,
-    dim: int | None,
-) -> bool:
-    """Whether torch is known to accept this call."""
-    if not (
-        isinstance(input, Tensor)
-        and isinstance(target, Tensor)
-        and isinstance(ignore_index, (int, Integral))
-        and type(ignore_index) is not bool
-        and isinstance(label_smoothing, (float, Real))
-        and _in_range(int(ignore_index), label_smoothing)
-        and reduction in REDUCTIONS
-        and input.is_floating_point()
-        and input.layout == target.layout == torch.strided
-        and input.device == target.device
-    ):
-        return False
-    shape, target_shape, axis = input.shape, target.shape, class_dim(input, dim)
-    if not shape or shape[axis] == 0:
-        return False
-    soft = len(target_shape) == len(shape) and target_shape == shape
-    if weight is not None and not (
-        isinstance(weight, Tensor)
-        and weight.shape == (shape[axis],)
-        and weight.device == input.device
-        and weight.is_floating_point()
-        and (soft or weight.dtype == input.dtype or _autocast_unifies(input, weight))
-        and (soft or not (weight.requires_grad and torch.is_grad_enabled()))
-    ):
-        return False
-    if soft:
-        return target.is_floating_point() and int(ignore_index) < 0
-    if target.dtype != torch.int64 and not (
-        target.dtype == torch.uint8 and (len(shape) <= 2 or dim is not None)
-    ):
-        return False
-    if len(shape) == 2:
-        return target_shape == (shape[1 - axis],)
-    return target_shape == position_shape(input, axis)
-
-
-def _in_range(ignore_index: int, label_smoothing: Any) -> bool:
-    return -(2**63) <= ignore_index < 2**63 and label_smoothing <= 1
-
-
-def _autocast_unifies(input: Tensor, weight: Tensor) -> bool:
-    return is_autocast(input.device) and torch.float64 not in (input.dtype, weight.dtype)
-
-
-def _route(
-    input: Any,
-    target: Any,
-    weight: Any,
-    ignore_index: Any,
-    reduction: Any,
-    label_smoothing: Any,
-    dim: int | None,
-    denominator: Any,
-) -> tuple[str, str]:
-    if not is_regular(input, target, weight, ignore_index, reduction, label_smoothing, dim):
-        return "torch", _IRREGULAR
-    if input.numel() == 0:
-        return "torch", "the input is empty, so there is no kernel to run"
-    obstacle = obstacle_in(input, target, weight)
-    if obstacle is None and torch.is_grad_enabled():
-        for tensor in (target, weight, denominator):
-            if tensor is not None and getattr(tensor, "requires_grad", False):
-                obstacle = "the kernels give no gradient for the target, weight or denominator"
-    return choose(input.device, obstacle)
-
-
-def _everyday_plan(
-    input: Any, target: Any, ignore_index: Any, reduction: Any, label_smoothing: Any
-) -> Plan | None:
-    """A short cut for contiguous (N, C) logits, since on a small batch Python is the whole cost."""
-    if not (
-        type(input) is type(target) is Tensor
-        and type(ignore_index) is int
-        and type(label_smoothing) is float
-        and (reduction == "mean" or reduction == "sum")
-        and not torch.compiler.is_compiling()
-        and not torch._C._is_any_autocast_enabled()
-        and not transform_in_progress()
-        and target.dtype is torch.int64
-        and input.layout is target.layout is torch.strided
-        and (device := input.device) == target.device
-        and len(shape := input.shape) == 2
-        and target.shape == (shape[0],)
-        and 0 not in shape
-        and input.is_contiguous()
-        and target.is_contiguous()
-        and (dtype := input.dtype) in KERNEL_DTYPES
-    ):
-        return None
-    return _reduced_plan(choose(device, None)[0], ignore_index, reduction, label_smoothing, dtype)
-
-
-@functools.lru_cache
-def _reduced_plan(
-    backend: str, ignore_index: int, reduction: str, label_smoothing: float, dtype: torch.dtype
-) -> Plan | None:
-    if backend == "torch" or not _in_range(ignore_index, label_smoothing):
-        return None
-    scalars = make_scalars(ignore_index, label_smoothing, 1.0, None, 0.0)
-    return Plan(backend, scalars, reduction, (), dtype)
+# Under the public function's name, which profiles and autograd graphs show.
+_apply = _compat.bare_apply(type("FusedCrossEntropyFunction", (LogitsFunction,), {}))
 
 
 def cross_entropy(
@@ -166,6 +51,7 @@ def cross_entropy(
     z_loss: float = 0.0,
     inplace_backward: bool = False,
     expected_grad: float | Tensor | None = None,
+    sample_weight: Tensor | None = None,
 ) -> Tensor:
     """`torch.nn.functional.cross_entropy`, fused. The positional arguments are torch's.
 
@@ -178,136 +64,190 @@ def cross_entropy(
         z_loss: Adds `z_loss * logsumexp(z)**2` at each kept position.
         inplace_backward: Lets backward write the gradient over `input`.
         expected_grad: The upstream gradient that you expect, usually 1.0. Forward then writes the
-            gradient in the same sweep. A wrong guess costs time, never accuracy.
+            gradient in the same pass. A wrong guess costs time, never accuracy.
+        sample_weight: A factor for each position, which also weighs it in the mean.
     """
-    if size_average is not None or reduce is not None:
-        reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
-    elif reduction == "elementwise_mean":
-        reduction = REDUCTIONS[torch.nn._reduction.get_enum(reduction) - 1]
-    as_torch = (
-        out_dtype is None
-        and denominator is None
-        and softcap is None
+    if (
+        weight is size_average is reduce is dim is out_dtype is denominator is None
+        and softcap is expected_grad is sample_weight is None
+        and inplace_backward is False
         and type(logit_scale) is type(z_loss) is float
         and logit_scale == 1.0
         and z_loss == 0.0
-    )
-    if not as_torch or inplace_backward is not False or expected_grad is not None:
-        extras = (out_dtype, denominator, logit_scale, softcap, z_loss)
-        check_options(reduction, *extras, inplace_backward, expected_grad)
-    elif weight is None and dim is None:
-        plan = _everyday_plan(input, target, ignore_index, reduction, label_smoothing)
-        if plan is not None:
-            return _apply(input, target, None, None, None, None, plan)
-
-    plain = type(input) in PLAIN_TYPES
-    if not plain and _dtensor.is_class_sharded(input, target, weight, dim):
-        return _dtensor.cross_entropy(
-            input, target, dim, weight=weight, ignore_index=ignore_index, reduction=reduction,
-            label_smoothing=label_smoothing, out_dtype=out_dtype, denominator=denominator,
-            logit_scale=logit_scale, softcap=softcap, z_loss=z_loss,
-            inplace_backward=inplace_backward,
-        )  # fmt: skip
-    backend, reason = _route(
-        input, target, weight, ignore_index, reduction, label_smoothing, dim, denominator
-    )
-    if reason == _IRREGULAR or (as_torch and not plain):
-        loss = _stock(input, target, weight, ignore_index, reduction, label_smoothing, dim)
-        if as_torch:
-            return loss
-
-    soft = target.is_floating_point()
-    dtype = _scriptable.promoted_dtype(input, target, weight) if soft else input.dtype
-    dtype = loss_dtype(dtype, is_autocast(input.device), out_dtype)
-    if denominator is not None:
-        denominator = on_device(denominator, input)
-    if backend == "torch":
-        options = (ignore_index, reduction, label_smoothing, dim, denominator)
-        loss = reference.cross_entropy(
-            input, target, weight, *options, logit_scale, softcap, z_loss
+        and (plan := _everyday_plan(input, target, ignore_index, reduction, label_smoothing))
+    ):
+        return _apply(*Inputs(input, target), plan)
+    call = checked(
+        Call(
+            input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing,
+            dim, out_dtype, denominator, logit_scale, softcap, z_loss, inplace_backward,
+            expected_grad, sample_weight,
         )
-        return loss.to(dtype)
-
-    axis = class_dim(input, dim)
-    logits = fold(input, axis)
-    indices = None if soft else target.long().contiguous()
-    other = fold_like(target, axis, logits) if soft else None
-    if weight is not None:
-        weight = weight.float().contiguous()
-    scalars = make_scalars(ignore_index, label_smoothing, logit_scale, softcap, z_loss)
-    shape = position_shape(input, axis) if reduction == "none" else ()
-
-    # The compiler plans its own buffers, so both hints are for eager mode alone.
-    if torch.compiler.is_compiling():
-        plan = Plan(backend, scalars, reduction, shape, dtype)
-        return Sweep.apply(logits, indices, other, weight, denominator, None, plan)
-    guess = None
-    if expected_grad is not None and input.requires_grad and torch.is_grad_enabled():
-        guess = on_device(expected_grad, input)
-        if isinstance(expected_grad, Tensor) or dtype != torch.float32:
-            # Rounded as the real upstream gradient will be, and copied because loss scales change.
-            guess = guess.detach().to(dtype, copy=True).float()
-        if reduction == "mean" and denominator is None:
-            denominator = on_device(_own_denominator(logits, indices, weight, ignore_index), input)
-    inplace = inplace_backward and can_overwrite(input, logits)
-    plan = Plan(backend, scalars, reduction, shape, dtype, inplace)
-    return _apply(logits, indices, other, weight, denominator, guess, plan)
+    )  # fmt: skip
+    return follow(route(call), call)
 
 
-def _own_denominator(
-    logits: Tensor, indices: Tensor | None, weight: Tensor | None, ignore_index: int
-) -> float | Tensor:
-    if indices is None:
-        return logits.numel() // logits.shape[-1]
-    return reference.kept_weight(indices, weight, ignore_index)
-
-
-def _stock(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    label_smoothing: float,
-    dim: int | None,
-) -> Tensor:
-    if dim is not None and isinstance(input, Tensor):
-        if getattr(target, "shape", None) == input.shape:
-            target = reference.classes_second(target, dim)
-        input = reference.classes_second(input, dim)
-    return F.cross_entropy(
-        input, target, weight, None, ignore_index, None, reduction, label_smoothing
-    )
-
-
-cross_entropy.__prepare_scriptable__ = lambda: _scriptable.cross_entropy  # type: ignore[attr-defined]
-
-
-class _TracedThroughApply(type(Sweep)):  # type: ignore[misc]
-    """Dynamo skips an overridden `apply` unless the class has a metaclass of its own."""
-
-
-class FusedCrossEntropyFunction(Sweep, metaclass=_TracedThroughApply):
-    """The autograd function behind the loss. `apply` takes the arguments of `cross_entropy`."""
-
-    apply = staticmethod(cross_entropy)
-
-
-# Function.apply adds only support for torch.func, which never gets this far, and costs 6 µs.
-_apply: Any = super(torch.autograd.Function, FusedCrossEntropyFunction).apply
+_compat.scripted_as(cross_entropy, scriptable.cross_entropy)
 
 
 def explain(input: Tensor, target: Tensor, **options: Any) -> Explanation:
     """Says which backend `cross_entropy(input, target, **options)` would use, and why."""
-    call = inspect.signature(cross_entropy).bind(input, target, **options)
-    call.apply_defaults()
-    given = call.arguments
-    if given["size_average"] is not None or given["reduce"] is not None:
-        legacy = torch.nn._reduction.legacy_get_string
-        given["reduction"] = legacy(given["size_average"], given["reduce"], emit_warning=False)
-    check_options(**{name: given[name] for name in inspect.signature(check_options).parameters})
-    if _dtensor.is_class_sharded(input, target, given["weight"], given["dim"]):
-        return Explanation(
-            _dtensor.backend_of(input), "each rank reads its own shard of the classes"
-        )
-    return Explanation(*_route(*(given[name] for name in inspect.signature(_route).parameters)))
+    found = route(checked(Call(input, target, **options), warn=False))
+    return Explanation(found.backend, found.reason)
+
+
+def _everyday_plan(
+    input: Tensor, target: Tensor, ignore_index: int, reduction: str, label_smoothing: float
+) -> Plan | None:
+    """The route of contiguous (N, C) logits in few steps: on a small batch, Python is the cost."""
+    if not (
+        not torch.compiler.is_compiling()
+        and type(input) is type(target) is Tensor
+        and type(ignore_index) is int
+        and type(label_smoothing) is float
+        and (reduction == "mean" or reduction == "sum")
+        and not transform_in_progress()
+        and target.dtype is torch.int64
+        and input.layout is target.layout is torch.strided
+        and (device := input.device) == target.device
+        and len(shape := input.shape) == 2
+        and target.shape == (shape[0],)
+        and 0 not in shape
+        and input.is_contiguous()
+        and target.is_contiguous()
+        and (dtype := input.dtype) in KERNEL_DTYPES
+    ):
+        return None
+    if dtype is not torch.float32 and is_autocast(device):
+        dtype = torch.float32
+    return _reduced_plan(choose(device, None)[0], ignore_index, reduction, label_smoothing, dtype)
+
+
+@functools.lru_cache
+def _reduced_plan(
+    backend: str, ignore_index: int, reduction: str, label_smoothing: float, dtype: torch.dtype
+) -> Plan | None:
+    if not in_range(ignore_index, label_smoothing):
+        return None
+    options = make_options(ignore_index=ignore_index, label_smoothing=label_smoothing)
+    return Plan(backend, options, reduction, dtype)
+
+
+def route(call: Call) -> Route:
+    input, target, weight = call.input, call.target, call.weight
+    plain = type(input) in PLAIN_TYPES
+    if not plain and dtensor.is_class_sharded(input, target, weight, call.dim):
+        backend = choose_for(input.device, input.dtype)[0]
+        return Route(Path.SHARDED, backend, "each rank reads its own shard of the classes")
+    if not is_regular(call):
+        return Route(Path.STOCK, "torch", "the arguments look invalid, so torch judges them")
+    check_sample_weight(call.sample_weight, positions_of(call), input.device)
+    found = route_for(
+        input, (target, weight), (target, weight, call.denominator, _detached(call.sample_weight))
+    )
+    # A subclass may have its own idea of torch's function.
+    stock = not plain and found.path is Path.COMPOSED and is_torchs_loss(call)
+    return found._replace(path=Path.STOCK) if stock else found
+
+
+def _detached(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.detach()
+
+
+def positions_of(call: Call) -> tuple[int, ...]:
+    return position_shape(call.input, class_dim(call.input, call.dim))
+
+
+def follow(found: Route, call: Call) -> Tensor:
+    if found.path is Path.OPERATORS:
+        inputs, plan = prepare(call, found.backend)
+        apply = LogitsFunction.apply if torch.compiler.is_compiling() else _apply
+        loss = apply(*inputs, plan)
+        return loss.view(positions_of(call)) if call.reduction == "none" else loss
+    if found.path is Path.SHARDED:
+        return _sharded(call)
+    if found.path is Path.STOCK:
+        loss = _stock(call)
+        if call.input.numel():
+            choose(call.input.device, "only torch takes these arguments")  # raises if forced
+        if is_torchs_loss(call):
+            return loss
+    return _composed(call)
+
+
+def _result_dtype(call: Call) -> torch.dtype:
+    dtype = scriptable.promoted_dtype(call.input, call.target, call.weight)
+    return loss_dtype(dtype, is_autocast(call.input.device), call.out_dtype)
+
+
+def prepare(call: Call, backend: str) -> tuple[Inputs, Plan]:
+    """A regular call in the operators' terms."""
+    input, target, axis = call.input, call.target, class_dim(call.input, call.dim)
+    logits, soft = fold(input, axis), target.is_floating_point()
+    inputs = Inputs(
+        logits,
+        target=None if soft else flat(target, torch.int64),
+        soft_target=fold_like(target, axis, logits) if soft else None,
+        weight=flat_if_given(call.weight, input.dtype),
+        sample_weight=flat_if_given(call.sample_weight, input.dtype),
+        denominator=None if call.denominator is None else on_device(call.denominator, input),
+    )
+    plan = Plan(backend, options_of(call), call.reduction, _result_dtype(call))
+    if call.inplace_backward:
+        plan = plan._replace(sharers=sharers_allowed(input, logits))
+    guess = call.expected_grad
+    # The compiler plans its own buffers, and torch operations gain nothing from the guess.
+    pointless = torch.compiler.is_compiling() or backend == "torch" or not needs_gradient(input)
+    if guess is None or pointless:
+        return inputs, plan
+    expected = on_device(guess, input)
+    if isinstance(guess, Tensor) or plan.dtype != torch.float32:
+        # Rounded as the real upstream gradient will be, and copied because loss scales change.
+        expected = expected.detach().to(plan.dtype, copy=True).float()
+    if call.reduction == "mean" and call.denominator is None:
+        inputs = inputs._replace(denominator=on_device(_mean_divisor(inputs, plan), input))
+    return inputs, plan._replace(expected_upstream=expected)
+
+
+def _mean_divisor(inputs: Inputs, plan: Plan) -> float | Tensor:
+    factors, ignore_index = inputs.sample_weight, plan.options.ignore_index
+    if inputs.target is not None:
+        return reference.mean_divisor(inputs.target, inputs.weight, factors, ignore_index)
+    return inputs.logits.shape[:-1].numel() if factors is None else factors.sum()
+
+
+def _composed(call: Call) -> Tensor:
+    loss = reference.cross_entropy(
+        call.input,
+        call.target,
+        options_of(call),
+        call.dim,
+        call.reduction,
+        weight=call.weight,
+        sample_weight=call.sample_weight,
+        denominator=None if call.denominator is None else on_device(call.denominator, call.input),
+    )
+    return loss.to(_result_dtype(call))
+
+
+def _stock(call: Call) -> Tensor:
+    input, target = call.input, call.target
+    if call.dim is not None and isinstance(input, Tensor):
+        if getattr(target, "shape", None) == input.shape:
+            target = reference.classes_second(target, call.dim)
+        input = reference.classes_second(input, call.dim)
+    return _compat.stock_cross_entropy(
+        input,
+        target,
+        call.weight,
+        ignore_index=call.ignore_index,
+        reduction=call.reduction,
+        label_smoothing=call.label_smoothing,
+    )
+
+
+def _sharded(call: Call) -> Tensor:
+    # The shard's version counter is not the DTensor's, so it is never overwritten.
+    left_out = ("input", "size_average", "reduce", "inplace_backward", "expected_grad")
+    pairs = zip(Call._fields, call, strict=True)
+    return dtensor.cross_entropy(call.input, **{k: v for k, v in pairs if k not in left_out})

@@ -1,11 +1,21 @@
 """What `torch.jit.script` compiles in place of the loss, so a saved script needs only torch."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import _reduction
 
+from .._compat import stock_cross_entropy
 from .._kernels import reference
+from .._kernels.arguments import Options
+
+
+def current_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+    """What torch's deprecated forms stand for."""
+    if reduce is not None and not reduce:
+        return "none"
+    if size_average is not None and not size_average:
+        return "sum"
+    older = size_average is not None or reduce is not None or reduction == "elementwise_mean"
+    return "mean" if older else reduction
 
 
 def promoted_dtype(input: Tensor, target: Tensor, weight: Tensor | None) -> torch.dtype:
@@ -43,20 +53,34 @@ def cross_entropy(
     z_loss: float = 0.0,
     inplace_backward: bool = False,
     expected_grad: float | int | Tensor | None = None,
+    sample_weight: Tensor | None = None,
 ) -> Tensor:
-    if size_average is not None or reduce is not None:
-        reduction = _reduction.legacy_get_string(size_average, reduce)
+    reduction = current_reduction(size_average, reduce, reduction)
     transformed = logit_scale != 1.0 or softcap is not None or z_loss != 0.0
-    if not transformed and dim is None and out_dtype is None and denominator is None:
-        return F.cross_entropy(
-            input, target, weight, None, ignore_index, None, reduction, label_smoothing
+    reweighted = denominator is not None or sample_weight is not None
+    if not transformed and not reweighted and dim is None and out_dtype is None:
+        return stock_cross_entropy(
+            input,
+            target,
+            weight,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
         )
     if logit_scale <= 0 or (softcap is not None and softcap <= 0) or z_loss < 0:
         raise ValueError("logit_scale and softcap must be positive, and z_loss at least 0")
-    if _reduction.get_enum(reduction) != 1 and denominator is not None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"{reduction} is not a valid value for reduction")
+    if reduction != "mean" and denominator is not None:
         raise ValueError("denominator needs reduction='mean'")
+    options = Options(
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        logit_scale=logit_scale,
+        softcap=0.0 if softcap is None else softcap,
+        z_loss=z_loss,
+    )
     loss = reference.cross_entropy(
-        input, target, weight, ignore_index, reduction, label_smoothing,
-        dim, _as_tensor(denominator), logit_scale, softcap, z_loss,
-    )  # fmt: skip
+        input, target, options, dim, reduction, weight, sample_weight, _as_tensor(denominator)
+    )
     return loss.to(promoted_dtype(input, target, weight) if out_dtype is None else out_dtype)

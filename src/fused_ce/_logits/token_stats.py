@@ -1,28 +1,29 @@
-"""Token statistics and KL divergence, from the same sweeps as the loss."""
+"""Each position's log-likelihood, entropy, logsumexp and prediction, from one read."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._autograd import needs_plain_torch
 from .._kernels import reference
-from .._kernels.choice import choose, obstacle_in
-from .._kernels.operators import DIVERGENCE, TOKEN_STATS, Scalars
-from .._layout import fold, fold_like, position_shape
-from .._logits.autograd import Plan, Sweep
+from .._kernels.arguments import TOKEN_STATS, Inputs, statistics_dtype
+from .._kernels.checks import check_targets
+from .._layout import fold, position_shape
 from .._options import (
     check_index_target,
     check_integer,
-    check_logits,
-    check_number,
-    check_options,
-    check_reduction,
-    class_dim,
+    check_transform,
+    checked_class_dim,
+    flat,
+    make_options,
 )
+from .autograd import LogitsFunction, Plan
+from .route import Path, route_for
 
 
 class TokenStats(NamedTuple):
-    """One value per position. All but `prediction` are differentiable."""
+    """One value per position, and `log_prob` per target. Only `prediction` has no gradient."""
 
     log_prob: Tensor
     entropy: Tensor
@@ -30,17 +31,20 @@ class TokenStats(NamedTuple):
     prediction: Tensor
 
 
-def _class_dim(input: Tensor, dim: int) -> int:
-    check_logits("input", input)
-    check_integer("dim", dim)
-    axis = class_dim(input, dim)
-    if input.shape[axis] == 0:
-        raise ValueError(f"input has no classes along dim {dim}")
-    return axis
+TokenStats.__module__ = "fused_ce"  # the name that pickles hold
 
 
-def _backend(input: Tensor, second: Tensor) -> str:
-    return choose(input.device, obstacle_in(input, second))[0] if input.numel() else "torch"
+def from_rows(values: Tensor, prediction: Tensor, target: Tensor) -> TokenStats:
+    """From K rows of log_prob, then entropy and logsumexp. `prediction` has the right shape."""
+
+    def field(rows: Tensor, like: Tensor) -> Tensor:
+        # A copy, so that changing one field in place does not invalidate the others for autograd.
+        return rows.reshape(like.shape).clone(memory_format=torch.contiguous_format)
+
+    log_prob = field(values[:-2].movedim(0, -1), target)
+    return TokenStats(
+        log_prob, field(values[-2], prediction), field(values[-1], prediction), prediction
+    )
 
 
 def token_stats(
@@ -54,55 +58,29 @@ def token_stats(
 ) -> TokenStats:
     """Each position's log-likelihood, entropy, logsumexp and first maximum, from one read.
 
-    The values are float32, or float64 from float64. At an ignored position `log_prob` is 0, and
-    the others are computed as usual.
+    `target` has the positions' shape, or that and a last dimension of K targets. The values are
+    float32, or float64 from float64. For an ignored target `log_prob` is 0, and the other fields
+    are computed as usual.
     """
-    axis = _class_dim(input, dim)
+    axis = checked_class_dim(input, dim)
     shape = position_shape(input, axis)
-    check_index_target(target, shape, input.device)
+    check_index_target(target, shape, input.device, several=True)
     check_integer("ignore_index", ignore_index)
-    check_options("none", logit_scale=logit_scale, softcap=softcap)
-    backend = _backend(input, target)
-    if backend == "torch":
-        fields = reference.token_stats(input, target, axis, ignore_index, logit_scale, softcap)
-        return TokenStats(*fields, input.argmax(axis))
-    scalars = Scalars(TOKEN_STATS, int(ignore_index), 0.0, float(logit_scale), float(softcap or 0))
-    plan = Plan(backend, scalars, "none", (3, *shape), torch.float32)
-    indices = target.long().contiguous()
-    values, prediction = Sweep.apply(fold(input, axis), indices, None, None, None, None, plan)
-    # Copies, so that changing one field in place does not invalidate the others for autograd.
-    return TokenStats(values[0].clone(), values[1].clone(), values[2].clone(), prediction)
-
-
-def kl_div_with_logits(
-    input: Tensor,
-    target_logits: Tensor,
-    *,
-    dim: int = -1,
-    temperature: float = 1.0,
-    reduction: str = "mean",
-) -> Tensor:
-    """KL(softmax(target_logits / T) ‖ softmax(input / T)), with no T² factor.
-
-    "mean" averages over positions. The result is float32, or float64 from float64.
-    """
-    axis = _class_dim(input, dim)
-    check_logits("target_logits", target_logits)
-    if target_logits.shape != input.shape or target_logits.device != input.device:
-        raise ValueError(
-            f"target_logits must match input's shape {tuple(input.shape)} and device "
-            f"{input.device}, not {tuple(target_logits.shape)} on {target_logits.device}"
-        )
-    check_number("temperature", temperature)
-    check_reduction(reduction)
-    scale = 1 / float(temperature)
-    backend = _backend(input, target_logits)
-    if backend == "torch":
-        return reference.divergence(input, target_logits, axis, scale, reduction)
-    logits = fold(input, axis)
-    teacher = fold_like(target_logits, axis, logits)
-    if teacher is logits:
-        teacher = teacher.view_as(teacher)  # dynamo refuses one tensor as two arguments
-    shape = position_shape(input, axis) if reduction == "none" else ()
-    plan = Plan(backend, Scalars(DIVERGENCE, scale=scale), reduction, shape, torch.float32)
-    return Sweep.apply(logits, None, teacher, None, None, None, plan)
+    check_transform(logit_scale, softcap)
+    options = make_options(
+        TOKEN_STATS, ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap
+    )
+    count = target.shape[-1] if target.dim() > len(shape) else 1
+    route = route_for(input, (target,))
+    if route.path is Path.COMPOSED:
+        indices = target.long().reshape(*shape, count)
+        if not needs_plain_torch(input, target):  # or else gather reports it, in its own words
+            check_targets(indices, options.ignore_index, input.shape[axis])
+        values = reference.token_stats(input.movedim(axis, -1), indices, options)
+        return from_rows(values, input.argmax(axis), target)
+    indices = flat(target, torch.int64)
+    inputs = Inputs(fold(input, axis), indices.view(-1, count) if count > 1 else indices)
+    dtype = statistics_dtype(input.dtype)
+    plan = Plan(route.backend, options, "none", dtype, several_targets=count > 1)
+    values, prediction = LogitsFunction.apply(*inputs, plan)
+    return from_rows(values, prediction.view(shape), target)

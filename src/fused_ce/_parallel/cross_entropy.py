@@ -1,137 +1,156 @@
 """Cross-entropy on logits whose classes are split over ranks."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from .._kernels import reference
-from .._kernels.choice import choose, obstacle_in
-from .._kernels.operators import OPERATORS
+from .._compat import name_of_group
+from .._device import is_autocast
+from .._inplace import claim, sharers_allowed
+from .._kernels import operators
+from .._kernels.arguments import Inputs, Options
+from .._kernels.choice import choose_for
 from .._layout import fold, position_shape
-from .._logits.autograd import Plan, can_overwrite, gradient_buffer
 from .._options import (
-    REDUCTIONS,
     check_index_options,
     check_index_target,
     check_logits,
     check_options,
+    check_sample_weight,
     class_dim,
-    is_autocast,
+    flat,
+    flat_if_given,
     loss_dtype,
-    make_scalars,
+    make_options,
     on_device,
-    statistics_dtype,
 )
-from .._parallel import exchange as _shards
+from . import exchange
 
 
-class ShardedSweep(torch.autograd.Function):
-    """Ties losses that are already merged to this rank's logits."""
+class _Plan(NamedTuple):
+    backend: str
+    options: Options
+    reduction: str
+    dtype: torch.dtype
+    group: str
+    columns: int  # without the padding
+    sharers: float
 
+
+def _unpadded(tensor: Tensor, plan: _Plan) -> Tensor:
+    return tensor if plan.columns == tensor.shape[-1] else tensor[..., : plan.columns]
+
+
+class ShardedFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         logits: Tensor,
         target: Tensor,
         weight: Tensor | None,
-        divisor: Tensor | None,
-        stats: Tensor,
-        losses: Tensor,
-        columns: int,
-        plan: Plan,
+        sample_weight: Tensor | None,
+        denominator: Tensor | None,
+        plan: _Plan,
     ) -> Tensor:
-        ctx.save_for_backward(logits, target, weight, divisor, stats)
-        ctx.columns, ctx.plan = columns, plan
-        return reference.reduce(losses.view(target.shape), plan.reduction, divisor).to(
-            plan.dtype, copy=True
+        inputs = Inputs(_unpadded(logits, plan), target, None, weight, sample_weight, denominator)
+        found = operators.sharded_forward(
+            plan.backend, inputs, plan.options, reduction=plan.reduction, group=plan.group
         )
+        divisor = denominator if found.mean_divisor is None else found.mean_divisor
+        ctx.save_for_backward(logits, target, weight, sample_weight, divisor, found.stats)
+        ctx.plan = plan
+        return found.value if found.value.dtype == plan.dtype else found.value.to(plan.dtype)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        _shards.refuse_higher_order()
-        logits, target, weight, divisor, stats = ctx.saved_tensors
-        plan, columns = ctx.plan, ctx.columns
-        gradient = gradient_buffer(logits, plan.inplace)
-        padded = columns < logits.shape[-1]
-        real, out = (
-            (logits[..., :columns], gradient[..., :columns]) if padded else (logits, gradient)
-        )
-        if padded:
-            gradient[..., columns:] = 0
-        if real.numel():
-            upstream = upstream.to(stats.dtype).contiguous()
-            OPERATORS[plan.backend].backward(
-                real, target, None, weight, divisor, upstream, out, stats, None, *plan.scalars
-            )
-        return gradient, None, None, None, None, None, None, None
+        exchange.refuse_higher_order()
+        (logits, target, weight, sample_weight, divisor, stats), plan = ctx.saved_tensors, ctx.plan
+        gradient, upstream = claim(logits, plan.sharers), upstream.to(stats.dtype).contiguous()
+        real = _unpadded(logits, plan)
+        inputs = Inputs(real, target, None, weight, sample_weight, divisor)
+        call = (plan.backend, inputs, plan.options)
+        if real.numel() == 0:
+            gradient = torch.zeros_like(logits)
+        elif gradient is None and plan.columns == logits.shape[-1]:
+            gradient = operators.backward(*call, stats=stats, upstream=upstream)
+        else:
+            gradient = torch.empty_like(logits) if gradient is None else gradient
+            gradient[..., plan.columns :] = 0
+            out = _unpadded(gradient, plan)
+            operators.backward_into(*call, stats=stats, upstream=upstream, gradient=out)
+        return gradient, *[None] * 5
 
 
-def _count_positions(input: Tensor, target: Any, dim: Any) -> int:
+def _count_positions(input: Tensor, target: Tensor, dim: object) -> int:
     """The size of this rank's message, which has to be right even when an argument is not."""
     if not isinstance(dim, int) or not -input.dim() <= dim < input.dim():
         return target.numel()
     return torch.Size(position_shape(input, dim % input.dim())).numel()
 
 
-def vocab_parallel_cross_entropy(
+def sharded_cross_entropy(
     input: Tensor,
     target: Tensor,
     *,
     vocab_start: int,
     vocab_size: int,
-    group: Any = None,
-    weight: Tensor | None = None,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-    dim: int | None = -1,
-    out_dtype: torch.dtype | None = None,
-    denominator: float | Tensor | None = None,
-    logit_scale: float = 1.0,
-    softcap: float | None = None,
-    z_loss: float = 0.0,
+    group: "dist.ProcessGroup | None",
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    dim: int | None,
+    out_dtype: torch.dtype | None,
+    denominator: float | Tensor | None,
+    logit_scale: float,
+    softcap: float | None,
+    z_loss: float,
     inplace_backward: bool = False,
     expected_grad: float | Tensor | None = None,
+    sample_weight: Tensor | None = None,
 ) -> Tensor:
-    """`cross_entropy` where this rank holds the columns from `vocab_start` of each row.
-
-    Every rank of `group` calls this with the same `target`, full-length `weight` and options, and
-    gets the same loss. Columns at or past `vocab_size` are padding. Forward uses one collective,
-    and backward none. `expected_grad` has no effect, as no rank knows a row's sum in time.
-    """
-    if dim is None:
-        dim = class_dim(input, None)
-    with _shards.failing_together(group, input, _count_positions(input, target, dim)):
+    dim, name = class_dim(input, None) if dim is None else dim, name_of_group(group)
+    with exchange.failing_together(name, input, _count_positions(input, target, dim)):
         check_logits("input", input)
         axis = class_dim(input, dim)
-        shard = _shards.make_shard(group, vocab_start, vocab_size, input.shape[axis])
-        check_index_target(target, position_shape(input, axis), input.device)
-        check_index_options(
-            weight, shard.size, input.device, ignore_index, reduction, label_smoothing
-        )
-        transform = (logit_scale, softcap, z_loss)
+        shape = position_shape(input, axis)
+        check_index_target(target, shape, input.device)
+        check_sample_weight(sample_weight, shape, input.device)
         check_options(
-            reduction, out_dtype, denominator, *transform, inplace_backward, expected_grad
+            reduction,
+            out_dtype=out_dtype,
+            denominator=denominator,
+            logit_scale=logit_scale,
+            softcap=softcap,
+            z_loss=z_loss,
+            inplace_backward=inplace_backward,
+            expected_grad=expected_grad,
         )
-        _shards.check_supported((input, target), denominator)
-        backend = choose(input.device, obstacle_in(input))[0]
-        scalars = make_scalars(ignore_index, label_smoothing, *transform, shard.start, shard.size)
-        target = target.long().contiguous()
-        if weight is not None:
-            weight = weight.to(statistics_dtype(input)).contiguous()
-        logits = (
-            fold(input, axis) if input.numel() else input.reshape(target.numel(), input.shape[axis])
+        check_index_options(
+            weight, vocab_size, input.device, ignore_index, reduction, label_smoothing
         )
-        real = logits.detach()[..., : shard.columns]
-        local = _shards.local_statistics(backend, real, target, weight, scalars)
-        header = _shards.describe(shard, target, (*scalars[:-2], REDUCTIONS.index(reduction)))
-    stats, losses = _shards.merge(_shards.exchange(shard, header, local), target, scalars)
-
-    if reduction == "mean" and denominator is None:
-        denominator = reference.kept_weight(target, weight, ignore_index)
-    divisor = None if denominator is None else on_device(denominator, input)
+        exchange.check_supported((input, target), denominator)
+        options = make_options(
+            ignore_index=ignore_index,
+            label_smoothing=label_smoothing,
+            logit_scale=logit_scale,
+            softcap=softcap,
+            z_loss=z_loss,
+        )
+        options, columns = exchange.place_shard(options, vocab_start, vocab_size, input.shape[axis])
+        backend = choose_for(input.device, input.dtype)[0]
+        empty_shape = (target.numel(), input.shape[axis])
+        logits = fold(input, axis) if input.numel() else input.reshape(empty_shape)
     dtype = loss_dtype(input.dtype, is_autocast(input.device), out_dtype)
-    inplace = inplace_backward and can_overwrite(input, logits)
-    plan = Plan(backend, scalars, reduction, (), dtype, inplace)
-    return ShardedSweep.apply(logits, target, weight, divisor, stats, losses, shard.columns, plan)
+    sharers = sharers_allowed(input, logits) if inplace_backward else 0
+    loss = ShardedFunction.apply(
+        logits,
+        flat(target, torch.int64),
+        flat_if_given(weight, input.dtype),
+        flat_if_given(sample_weight, input.dtype),
+        None if denominator is None else on_device(denominator, input),
+        _Plan(backend, options, reduction, dtype, name, columns, sharers),
+    )
+    return loss.view(shape) if reduction == "none" else loss

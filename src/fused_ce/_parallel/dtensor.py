@@ -4,12 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from .._kernels.choice import choose, obstacle_in
 from .._options import class_dim
-from .._parallel.cross_entropy import vocab_parallel_cross_entropy
+from .cross_entropy import sharded_cross_entropy
 
 
-def is_dtensor(value: Any) -> bool:
+def is_dtensor(value: object) -> bool:
     # By name, because importing torch.distributed.tensor takes a second.
     return isinstance(value, Tensor) and type(value).__name__ == "DTensor"
 
@@ -41,16 +40,12 @@ def is_class_sharded(input: Any, target: Any, weight: Any, dim: int | None) -> b
     )
 
 
-def backend_of(input: Any) -> str:
-    return choose(input.device, obstacle_in(input.to_local()))[0]
-
-
 def cross_entropy(input: Any, target: Tensor, dim: int | None, **options: Any) -> Tensor:
     from torch.distributed.tensor import DTensor, Replicate
 
     mesh, mesh_dim, axis = input.device_mesh, _class_mesh_dim(input, dim), class_dim(input, dim)
     size, ranks = input.shape[axis], mesh.size(mesh_dim)
-    loss = vocab_parallel_cross_entropy(
+    loss = sharded_cross_entropy(
         input.to_local(),
         _whole(target),
         # Shard splits as torch.chunk does.

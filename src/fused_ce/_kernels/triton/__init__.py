@@ -7,8 +7,9 @@ import torch
 import triton
 from torch import Tensor
 
-from ..blocks import check_targets
-from ..operators import CROSS_ENTROPY, Scalars
+from .. import blocks as torch_backend
+from ..arguments import CROSS_ENTROPY, Inputs, Options, Results, gain_of
+from ..checks import check_targets
 from . import kernels
 
 INTERPRETED = not isinstance(kernels.sweep, triton.JITFunction)
@@ -84,14 +85,14 @@ def _sum_totals(*arguments: Any) -> None:
 
 
 class _Problem:
-    def __init__(self, inputs: tuple[Any, ...], gradient: Tensor | None, s: Scalars) -> None:
-        logits, target, other, weight, denominator = inputs
+    def __init__(self, inputs: Inputs, gradient: Tensor | None, s: Options) -> None:
+        logits, target, other, weight, _, denominator = inputs
         for name, tensor in (("other", other), ("gradient", gradient)):
             if tensor is not None and tensor.shape != logits.shape:
                 raise RuntimeError(f"fused_ce: {name} must have the logits' shape")
         self.logits, self.classes = logits, logits.shape[-1]
         self.positions = logits.numel() // self.classes
-        dense = s.task == CROSS_ENTROPY and (other is not None or s.smoothing > 0)
+        dense = s.task == CROSS_ENTROPY and (other is not None or s.label_smoothing > 0)
         self.simple = s.task == CROSS_ENTROPY and not (dense or s.softcap)
         self.tiling = t = choose_tiling(logits, self.simple, gradient is not None)
         self.blocks = self.count_blocks(t)
@@ -121,11 +122,11 @@ class _Problem:
             "ignore_index": s.ignore_index,
             "class_offset": s.class_offset,
             "total_classes": total_classes,
-            "scale": s.scale,
-            "gain": s.gain(),
-            "squeeze": s.scale / s.gain(),
-            "keep": 1 - s.smoothing,
-            "spread": s.smoothing / total_classes,
+            "scale": s.logit_scale,
+            "gain": gain_of(s),
+            "squeeze": s.logit_scale / gain_of(s),
+            "keep": 1 - s.label_smoothing,
+            "spread": s.label_smoothing / total_classes,
             "z_loss": s.z_loss,
             "TASK": s.task,
             "DENSE": dense,
@@ -166,10 +167,9 @@ def _gradient_arguments(upstream: Tensor | None, gradient: Tensor | None) -> dic
     return {"gradient": gradient, "upstream": upstream, "upstream_stride": min(1, upstream.dim())}
 
 
-def forward(*arguments: Any) -> None:
-    inputs, s = arguments[:5], Scalars(*arguments[11:])
-    upstream, gradient, stats, value, kept_weight, prediction = arguments[5:11]
-    p, target, denominator = _Problem(inputs, gradient, s), inputs[1], inputs[4]
+def forward(inputs: Inputs, s: Options, out: Results, upstream: Tensor | None) -> None:
+    value, stats, kept_weight, prediction, gradient = out
+    p, target, denominator = _Problem(inputs, gradient, s), inputs.target, inputs.denominator
     if target is not None and target.is_cpu:
         check_targets(target, s.ignore_index, s.total_classes or p.classes)
     last = p.tiling if p.slices == 1 else Tiling(4, _MAX_SLICES, 1, 4)
@@ -191,9 +191,18 @@ def forward(*arguments: Any) -> None:
             _sum_totals(totals, blocks, denominator, kept_weight, value)
 
 
-def backward(*arguments: Any) -> None:
-    upstream, gradient, stats, guess = arguments[5:9]
-    p = _Problem(arguments[:5], gradient, Scalars(*arguments[9:]))
+def backward(
+    inputs: Inputs,
+    options: Options,
+    stats: Tensor,
+    upstream: Tensor,
+    gradient: Tensor,
+    guess: Tensor | None,
+) -> None:
+    p = _Problem(inputs, gradient, options)
     writing = _gradient_arguments(upstream, gradient)
     with _on_device_of(stats):
         p.sweep(p.tiling, p.slices, MEASURE=False, stats=stats, guess=guess, **writing)
+
+
+pack, merge = torch_backend.pack, torch_backend.merge

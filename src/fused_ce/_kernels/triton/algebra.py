@@ -8,14 +8,14 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
-from .. import operators
+from .. import arguments
 
 T: TypeAlias = tl.tensor
 Group: TypeAlias = tl.tuple  # Triton evaluates annotations, and does not know the built-in tuple
 Sums: TypeAlias = tl.tuple
-CROSS_ENTROPY = tl.constexpr(operators.CROSS_ENTROPY)
-TOKEN_STATS = tl.constexpr(operators.TOKEN_STATS)
-DIVERGENCE = tl.constexpr(operators.DIVERGENCE)
+CROSS_ENTROPY = tl.constexpr(arguments.CROSS_ENTROPY)
+TOKEN_STATS = tl.constexpr(arguments.TOKEN_STATS)
+DIVERGENCE = tl.constexpr(arguments.DIVERGENCE)
 # Maxima start here, not at -inf, so that `u - max` is never inf - inf.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 LOG2E = tl.constexpr(1.4426950408889634)

@@ -1,0 +1,155 @@
+"""Every private name of torch that fused_ce uses, each with a way out for when it is gone.
+
+A new torch may then make a call slower, but never wrong.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Kept from before a user, or patch_torch, can put our loss under this name.
+stock_cross_entropy = torch.nn.functional.cross_entropy
+# The base of torch's losses that take class weights.
+WeightedLoss: Any = torch.nn.CrossEntropyLoss.__base__
+
+
+def _find(path: str) -> Any:
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch)
+
+
+_transforms_active = _find("_C._are_functorch_transforms_active")
+_is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor")
+_assert_async = _find("_assert_async")
+_storage_use_count = _find("_C._storage_Use_Count")
+_current_node = _find("_C._current_autograd_node")
+_next_node_number = _find("autograd._get_sequence_nr")
+_resolve_group = _find("distributed.distributed_c10d._resolve_process_group")
+_HAS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+_HAS_NODE_NUMBERS = None not in (_current_node, _next_node_number)
+
+
+class _Probe(torch.autograd.Function):
+    """torch.func refuses a function of this older form, which is a public way to see it."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        return None
+
+
+def is_in_functorch() -> bool:
+    if _transforms_active is not None:
+        return _transforms_active()
+    try:
+        _Probe.apply()
+    except RuntimeError:
+        return True
+    return False
+
+
+def is_in_forward_ad() -> bool:
+    if _HAS_DUAL_LEVEL:
+        return forward_ad._current_level >= 0
+    try:
+        with forward_ad.dual_level():  # levels do not nest
+            return False
+    except RuntimeError:
+        return True
+
+
+def is_exporting() -> bool:
+    # Some releases of dynamo take the public call as true under torch.compile too.
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """As under `torch.autograd.grad(is_grads_batched=True)`."""
+    if _is_legacy_batched is not None:
+        return _is_legacy_batched(tensor)
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return True
+    return False
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fails without making the host wait, where torch can."""
+    if _assert_async is not None:
+        _assert_async(condition, message)
+    elif not condition:
+        raise RuntimeError(message)
+
+
+def root_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this is a view of, or itself. None if that cannot be known."""
+    base = getattr(tensor, "_base", NotImplemented)
+    return None if base is NotImplemented else tensor if base is None else base
+
+
+def tensors_on_storage(tensor: Tensor) -> int | None:
+    """How many tensors share this one's memory, itself included. None if that cannot be known."""
+    storage = tensor.untyped_storage()
+    if _storage_use_count is None or not hasattr(storage, "_cdata"):
+        return None
+    return _storage_use_count(storage._cdata) - 1  # the object above is one user
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will have."""
+    return _next_node_number() if _HAS_NODE_NUMBERS else 0
+
+
+def running_node_number() -> int | None:
+    """The number of the node whose backward is running here. None if there is none to be seen."""
+    node = _current_node() if _HAS_NODE_NUMBERS else None
+    return node._sequence_nr() if hasattr(node, "_sequence_nr") else None  # type: ignore[union-attr]
+
+
+def may_be_in_backward() -> bool:
+    return _current_node is None or _current_node() is not None
+
+
+def constant_under_dynamo(function: _Function) -> _Function:
+    """As torch.compiler.assume_constant_result, which would add the import of dynamo to ours.
+
+    Should dynamo stop reading the mark, it breaks its graph at the function.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def scripted_as(function: _Function, stand_in: Callable[..., Any]) -> None:
+    """Has torch.jit.script compile `stand_in` in the function's place. Eager calls need nothing."""
+    function.__prepare_scriptable__ = lambda: stand_in  # type: ignore[attr-defined]
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`apply` without its support for torch.func, which costs several microseconds."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+_groups: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+
+def name_of_group(group: "dist.ProcessGroup | None") -> str:
+    """A process group as an operator can take it."""
+    if group is None:
+        return ""
+    if _resolve_group is None:
+        _groups[group.group_name] = group
+    return group.group_name
+
+
+def group_named(name: str) -> "dist.ProcessGroup | None":
+    if not name:
+        return None
+    return _groups[name] if _resolve_group is None else _resolve_group(name)

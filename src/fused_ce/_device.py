@@ -1,0 +1,52 @@
+"""All that the Python layer does differently by device. Tests give the CPU a GPU's policy."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+
+class Policy(NamedTuple):
+    # Reading a value makes the host wait, so checks are assertions on the device.
+    asynchronous: bool
+    # Every chunk of the linear losses reads the weight and its gradient again, so chunks are large.
+    chunk_bytes: int
+    # Of a temporary in plain torch operations: it should fit a CPU's cache, and fill a GPU.
+    block_elements: int
+    # cuBLAS keeps its fastest kernels for sizes that are multiples of this.
+    gemm_alignment: int = 1
+    # Whether a graph is being captured, in which the host cannot wait at all.
+    is_capturing: Callable[[], bool] = lambda: False
+    # Whether a GEMM on this 16-bit dtype can give float32.
+    has_mixed_gemm: Callable[[torch.device, torch.dtype], bool] = lambda device, dtype: False
+
+
+def _cuda_has_mixed_gemm(device: torch.device, dtype: torch.dtype) -> bool:
+    if torch.version.hip:
+        return torch.backends.cuda.preferred_blas_library().name != "Ck"
+    return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+POLICIES = {
+    "cpu": Policy(asynchronous=False, chunk_bytes=256 << 20, block_elements=1 << 18),
+    "cuda": Policy(
+        asynchronous=True,
+        chunk_bytes=1 << 30,
+        block_elements=1 << 24,
+        gemm_alignment=64,
+        is_capturing=torch.cuda.is_current_stream_capturing,
+        has_mixed_gemm=_cuda_has_mixed_gemm,
+    ),
+}
+_OTHER = Policy(asynchronous=True, chunk_bytes=256 << 20, block_elements=1 << 24)
+
+
+def policy_for(device: torch.device) -> Policy:
+    return POLICIES.get(device.type, _OTHER)
+
+
+def is_autocast(device: torch.device) -> bool:
+    kind = device.type  # slow to read
+    # Dynamo in torch 2.11 cannot trace is_autocast_available.
+    available = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
+    return available and torch.is_autocast_enabled(kind)

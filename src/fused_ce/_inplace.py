@@ -1,0 +1,43 @@
+"""When backward may write the gradient over the logits."""
+
+import torch
+from torch import Tensor
+
+from . import _compat
+from ._layout import overlaps_itself
+
+
+def _has_saved_tensor_hooks() -> bool:
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("they are in use"):
+            return False
+    except RuntimeError:
+        return True
+
+
+def sharers_allowed(input: Tensor, logits: Tensor) -> float:
+    """Decides in forward: with how many tensors on their memory may the logits be overwritten?
+
+    `logits` is the folded `input`. 0 means never.
+    """
+    # The compiler plans its own buffers. Hooks save tensors out of the version check's sight.
+    if torch.compiler.is_compiling() or type(input) is not Tensor or _has_saved_tensor_hooks():
+        return 0
+    root = _compat.root_of(input)
+    if root is None or overlaps_itself(logits):
+        return 0
+    if not root.is_leaf:
+        return len({id(tensor) for tensor in (root, input, logits)})
+    # A leaf may be a weight, unless the caller hands over the very tensor. Reentrant checkpointing
+    # makes such leaves of its inputs.
+    return torch.inf if root is input and not _compat.may_be_in_backward() else 0
+
+
+def claim(logits: Tensor, sharers: float) -> Tensor | None:
+    """Decides in backward: the logits' memory, or None if something else still holds it."""
+    if not sharers:
+        return None
+    # Autograd now raises if it needs them again. Whatever it cannot see holds a tensor of its own.
+    torch.autograd.graph.increment_version(logits)
+    count = _compat.tensors_on_storage(logits)
+    return logits.detach() if count is not None and count <= sharers else None

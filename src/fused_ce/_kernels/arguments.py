@@ -1,0 +1,143 @@
+"""What the operators take and return. csrc/binder.h checks the same for the native backends."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+CROSS_ENTROPY, TOKEN_STATS, DIVERGENCE = range(3)
+REDUCTIONS = ("mean", "sum", "none")
+# What ranks compare, as int64 words at the start of a message.
+HEADER = ("error", "start", "columns", "size", "options", "targets")
+
+
+class Inputs(NamedTuple):
+    """All but the first and `soft_target` are contiguous, and int64 or in the statistics' dtype."""
+
+    # (positions, classes) or (outer, inner, classes), with unit stride along classes or inner.
+    logits: Tensor
+    # A class for each position. A divergence reads only whether the position is ignored.
+    target: Tensor | None = None
+    # Probabilities, or a teacher's logits, with the shape and innermost dimension of the logits.
+    soft_target: Tensor | None = None
+    weight: Tensor | None = None  # by class, over the whole vocabulary
+    # Multiplies a kept position's loss, gradient and share of the mean's divisor; not its stats.
+    sample_weight: Tensor | None = None
+    denominator: Tensor | None = None  # divides the reduced loss and the gradient
+
+
+class Options(NamedTuple):
+    task: int = CROSS_ENTROPY
+    ignore_index: int = -100
+    class_offset: int = 0
+    total_classes: int = 0  # 0 when the logits hold the whole vocabulary
+    label_smoothing: float = 0.0
+    logit_scale: float = 1.0
+    softcap: float = 0.0  # 0 for none
+    z_loss: float = 0.0
+    beta: float = 0.0  # this and the rest are for divergences
+    teacher_scale: float = 1.0
+    teacher_softcap: float = 0.0
+
+
+class Results(NamedTuple):
+    """The statistics are of u, where the logit is gain * u: see docs/mathematics.md.
+
+    Their rows are, for cross-entropy: max, sum, mass, gap. For token statistics: max, sum,
+    entropy sum, 0. For a divergence: max, sum and divergence from the mixture M, first the
+    student's and then the teacher's, so that swapping the halves swaps the roles.
+    """
+
+    # 0-d if reduced, else (positions). Token statistics: log_prob, entropy and logsumexp in rows.
+    value: Tensor
+    stats: Tensor  # (rows, positions): all that backward needs besides the inputs
+    mean_divisor: Tensor | None = None  # of a mean that was given no denominator
+    prediction: Tensor | None = None
+    gradient: Tensor | None = None
+
+
+class LinearInputs(NamedTuple):
+    """The tensors of a loss from hidden states, with the positions flattened."""
+
+    hidden: Tensor
+    linear_weight: Tensor
+    bias: Tensor | None = None
+    target: Tensor | None = None  # (positions, K) for token statistics
+    weight: Tensor | None = None
+    teacher_hidden: Tensor | None = None
+    teacher_weight: Tensor | None = None
+    teacher_bias: Tensor | None = None
+
+
+class Chunking(NamedTuple):
+    backend: str
+    dtype: torch.dtype  # of the GEMMs
+    teacher_dtype: torch.dtype | None = None
+    float32_logits: bool = False
+    chunk_size: int = 0  # 0 to fit the device's budget
+    group: str | None = None  # names the ranks over which the classes are split
+
+
+class LinearResults(NamedTuple):
+    """Positions run along the last dimension of `value` and of the last three."""
+
+    value: Tensor  # token statistics: K rows of log_prob, then entropy and logsumexp
+    factor: Tensor  # the three sums, times this, are the gradients
+    hidden_sum: Tensor | None
+    weight_sum: Tensor | None
+    bias_sum: Tensor | None
+    prediction: Tensor | None
+    stats: Tensor | None
+    target_logits: Tensor | None
+
+
+def gain_of(options: Options) -> float:
+    return options.softcap if options.softcap > 0 else options.logit_scale
+
+
+def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def header_length(dtype: torch.dtype) -> int:
+    return len(HEADER) * 8 // dtype.itemsize
+
+
+def allocate_results(
+    like: Tensor, positions: int, task: int, reduction: str, denominator: Tensor | None
+) -> Results:
+    def empty(*shape: int) -> Tensor:
+        return like.new_empty(shape, dtype=statistics_dtype(like.dtype))
+
+    if task == TOKEN_STATS:
+        prediction = like.new_empty(positions, dtype=torch.int64)
+        return Results(empty(3, positions), empty(4, positions), prediction=prediction)
+    return Results(
+        empty(positions) if reduction == "none" else empty(),
+        empty(6 if task == DIVERGENCE else 4, positions),
+        empty() if reduction == "mean" and denominator is None else None,
+    )
+
+
+def allocate_linear_results(
+    inputs: LinearInputs, wanted: list[bool], dtype: torch.dtype, task: int
+) -> LinearResults:
+    hidden, wide = inputs.hidden, statistics_dtype(dtype)
+    positions, token = hidden.shape[0], task == TOKEN_STATS
+    targets = inputs.target.shape[1] if token and inputs.target is not None else 0
+
+    def empty(*shape: int, dtype: torch.dtype = wide) -> Tensor:
+        return hidden.new_empty(shape, dtype=dtype)
+
+    # float16 has too little range for a sum that is lifted clear of its underflow.
+    hidden_dtype = dtype if dtype == torch.bfloat16 else wide
+    return LinearResults(
+        value=empty(targets + 2, positions) if token else empty(positions),
+        factor=empty(),
+        hidden_sum=empty(*hidden.shape, dtype=hidden_dtype) if wanted[0] else None,
+        weight_sum=empty(*inputs.linear_weight.shape) if wanted[1] else None,
+        bias_sum=empty(inputs.linear_weight.shape[0]) if wanted[2] else None,
+        prediction=empty(positions, dtype=torch.int64) if token else None,
+        stats=empty(4, positions) if token else None,
+        target_logits=empty(targets, positions) if token else None,
+    )
