@@ -3,6 +3,8 @@
 from . import distributed, integrations
 from ._kernels.choice import use_backend
 from ._linear.cross_entropy import linear_cross_entropy
+from ._linear.divergence import linear_kl_div
+from ._linear.token_stats import linear_token_stats
 from ._logits.cross_entropy import cross_entropy, explain
 from ._logits.divergence import kl_div_with_logits
 from ._logits.function import FusedCrossEntropyFunction
@@ -21,6 +23,8 @@ __all__ = [
     "integrations",
     "kl_div_with_logits",
     "linear_cross_entropy",
+    "linear_kl_div",
+    "linear_token_stats",
     "token_stats",
     "use_backend",
 ]
