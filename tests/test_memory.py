@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fused_ce
-from bench.measure import peak_bytes
+from fused_ce._bench.measure import peak_bytes
 from fused_ce.integrations.transformers import causal_lm_loss
 
 from .oracle import make_logits, make_target

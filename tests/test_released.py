@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import fused_ce
-from bench import report
+from fused_ce._bench import report
 
 from .backends import operators_run
 
