@@ -1,4 +1,8 @@
-from fused_ce._bench.command import main
+"""The same as `fused-ce bench`."""
+
+import sys
+
+from fused_ce._cli import main
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main(["bench", *sys.argv[1:]]))

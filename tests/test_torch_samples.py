@@ -8,6 +8,7 @@ import fused_ce
 
 from .backends import operators_run
 
+pytest.importorskip("expecttest", reason="torch's samples import it")
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 
 

@@ -1,74 +1,124 @@
 """Times the fused losses against torch and its peers, and writes a table, JSON and a plot."""
 
 import argparse
+import sys
 from pathlib import Path
 
 import torch
-from tqdm import tqdm
 
-from . import parallel, report
-from .cases import SUITES
-from .measure import copy_bandwidth, run_case
+from .. import explain, use_backend
+from .._kernels import tuning
+from .._kernels.choice import why_missing
+from . import linear_cases, logits_cases, parallel, report
+from .machine import Machine, copy_bandwidth, default_device
+from .measure import Case, run_case
+
+SUITES = {
+    "quick": logits_cases.quick,
+    "headline": logits_cases.headline,
+    "loss": logits_cases.loss,
+    "linear": linear_cases.linear,
+    "layouts": logits_cases.layouts,
+    "language": logits_cases.language,
+    "policy": linear_cases.policy,
+    "distillation": linear_cases.distillation,
+    "fallback": logits_cases.fallback,
+    "scaling": logits_cases.scaling,
+}
+USUAL_SUITES = [name for name in SUITES if name not in ("quick", "headline")]
 
 
-def main() -> None:
-    suites = [*SUITES, "parallel"]
-    parser = argparse.ArgumentParser("python -m bench", description=__doc__)
-    parser.add_argument("--suite", nargs="+", choices=suites, help="default: all but quick")
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if any")
-    parser.add_argument(
-        "--match", default="", help="only cases whose name holds this, such as 1024x50257"
-    )
-    parser.add_argument("--contender", nargs="+", help="only these, such as fused eager")
-    parser.add_argument("--rounds", type=int, default=9, help="samples of each contender")
-    parser.add_argument(
-        "--out", type=Path, default=Path("out/bench.json"), help="the plot goes beside it"
-    )
-    parser.add_argument("--show", type=Path, help="print a saved run's table, and measure nothing")
-    options = parser.parse_args()
-    if options.show:
-        try:
-            return print(report.table(report.load(options.show)))
-        except (OSError, ValueError) as error:
-            parser.error(str(error))
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--suite", nargs="+", choices=[*SUITES, "parallel"], help="default: all but the first two")
+    add("--device", choices=["cpu", "cuda"], help="default: the GPU, if any")
+    add("--backend", help="default: the one that a call would get")
+    add("--match", default="", help="only cases whose name holds this, such as 1024x50257")
+    add("--contender", nargs="+", help="only these, such as fused eager")
+    add("--rounds", type=positive, default=9, help="samples of each contender")
+    add("--shrink", type=positive, default=1, help="divide large sizes by this, to save memory")
+    add("--out", type=Path, default=Path("out/bench.json"), help="the plot goes beside it")
+    add("--append", action="store_true", help="keep the cases in --out that are not run again")
+    add("--show", type=Path, help="print a saved run's table, and measure nothing")
+
+
+def _machine(options: argparse.Namespace) -> Machine:
     if options.device == "cuda" and not torch.cuda.is_available():
-        parser.error("torch sees no GPU")
+        raise ValueError("torch sees no GPU")
+    device = torch.device("cpu") if options.device == "cpu" else default_device()
+    probe = torch.zeros(1, 2, device=device)
+    backend = options.backend or explain(probe, probe[:, 0].long()).backend
+    with use_backend(backend):
+        if cause := why_missing(backend, device):
+            raise ValueError(f"the {backend} backend is missing: {cause}")
+    return Machine(device, backend, options.shrink)
 
-    device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    filtered = options.match or options.contender
-    chosen = options.suite or (
-        suites[1:] if device.type == "cpu" and not filtered else suites[1:-1]
-    )
-    cases = [case for name in chosen if name in SUITES for case in SUITES[name](device)]
-    cases = [
-        case for case in cases if options.match.replace("x", "×") in case.name.replace("x", "×")
-    ]
+
+def _cases(options: argparse.Namespace, machine: Machine) -> list[Case]:
+    chosen = [SUITES[name] for name in options.suite or USUAL_SUITES if name != "parallel"]
+    cases = [case for suite in chosen for case in suite(machine)]
     for case in cases if options.contender else []:
         case.contenders = {k: v for k, v in case.contenders.items() if k in options.contender}
-    if not any(case.contenders for case in cases) and "parallel" not in chosen:
-        parser.error("no case and contender match")
+    match = options.match.replace("×", "x")
+    return [case for case in cases if case.contenders and match in case.name.replace("×", "x")]
 
-    run = {
-        "environment": report.environment(device),
-        "copy_bytes_per_second": copy_bandwidth(device),
-    }
-    results: list[report.Run] = []
-    run["cases"] = results
+
+def _measure(cases: list[Case], machine: Machine, run: report.Run, rounds: int, out: Path) -> None:
+    for number, case in enumerate(cases, 1):
+        print(f"[{number}/{len(cases)}] {case.suite}: {case.name}", file=sys.stderr, flush=True)
+        try:
+            with use_backend(machine.backend):
+                record = run_case(case, machine, rounds)
+        except torch.OutOfMemoryError:
+            results = {name: {"status": "out of memory"} for name in case.contenders}
+            record = {"suite": case.suite, "name": case.name, "results": results}
+        if tuning.has_table(machine.backend):
+            record["tuned"] = bool(tuning.load(machine.backend, machine.device).source)
+        run["cases"].append(record)
+        report.save(run, out)  # so that even a killed run is not lost
+
+
+def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
+    """Returns 1 if one of our own contenders fails."""
     try:
-        for case in (progress := tqdm(cases, unit="case")):
-            progress.set_description(case.name)
-            results.append(run_case(case, device, options.rounds))
-            report.save(run, options.out)  # so that even a killed run is not lost
-        if "parallel" in chosen:
-            results.append(parallel.run(options.rounds))
+        if options.show:
+            print(report.table(report.load(options.show)))
+            return 0
+        machine = _machine(options)
+        cases = _cases(options, machine)
+        everything = not (options.suite or options.match or options.contender or machine.gpu)
+        on_two_ranks = everything or "parallel" in (options.suite or ())
+        if not cases and not on_two_ranks:
+            raise ValueError("no case and contender match")
+        environment = report.environment(machine)
+        earlier = report.earlier_cases(options.out, environment) if options.append else []
+        options.out.parent.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+
+    again = {(case.suite, case.name) for case in cases}
+    earlier = [case for case in earlier if (case["suite"], case["name"]) not in again]
+    earlier = [case for case in earlier if not (on_two_ranks and case["suite"] == "parallel")]
+    records, copy_rate = earlier.copy(), copy_bandwidth(machine)
+    whole = {"environment": environment, "copy_bytes_per_second": copy_rate, "cases": records}
+    try:
+        _measure(cases, machine, whole, options.rounds, options.out)
+        if on_two_ranks:
+            records.append(parallel.run(options.rounds, options.shrink))
     finally:
-        report.save(run, options.out)
-        print(report.table(run))
-        report.plot(run, options.out.with_suffix(".png"))
-        print(f"\nWrote {options.out} and {options.out.with_suffix('.png')}")
-
-
-if __name__ == "__main__":
-    main()
+        report.save(whole, options.out)
+        new = records[len(earlier) :]
+        print(report.table(whole | {"cases": new}))
+        try:
+            report.plot(report.load(options.out), options.out.with_suffix(".png"))
+            print(f"\nWrote {options.out} and {options.out.with_suffix('.png')}")
+        except ImportError as error:
+            print(f"\nWrote {options.out}, and no plot ({error}): `pip install matplotlib`.")
+    ours = [r for case in new for name, r in case["results"].items() if name.startswith("fused")]
+    return int(any(result["status"].startswith("failed") for result in ours))

@@ -1,129 +1,94 @@
-"""What is compared: our backends, torch, the peers that are installed, and floors of bare work."""
+"""What is compared: our backends and modes, stock torch, and floors of bare work."""
 
 import ctypes
 import functools
 import mmap
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-import fused_ce
+from .._kernels.choice import use_backend, why_missing
+from .machine import Machine
+from .measure import Contender, Loss
 
-from .measure import Contender
-
-Loss = Callable[..., Any]
 Contenders = dict[str, Contender]
 
 
-def on_backend(backend: str, function: Loss) -> Contender:
-    def call(*inputs: Tensor) -> Any:
-        with fused_ce.use_backend(backend):
+def on_backend(backend: str, function: Loss, device: torch.device) -> Contender:
+    def call(*inputs: Tensor) -> object:
+        with use_backend(backend):
             return function(*inputs)
 
-    return Contender(lambda: call)
+    def load() -> Loss:
+        if cause := why_missing(backend, device):
+            raise ImportError(cause)
+        return call
+
+    return Contender(load)
 
 
-def ours(function: Loss, device: torch.device, *hints: str) -> Contenders:
-    """The backend that a user gets, which the run's header names; its modes; and the others."""
+def ours(
+    function: Loss,
+    machine: Machine,
+    *,
+    two_pass: bool = False,
+    in_place: bool = False,
+    triton: bool = True,
+) -> Contenders:
+    """The backend that the run's header names, its modes, and on a GPU the Triton backend."""
     found = {"fused": Contender(lambda: function)}
-    if "two-pass" in hints:
-        found["fused two-pass"] = Contender(
-            lambda: functools.partial(function, expected_grad=1.0), 2
-        )
-    if "in place" in hints:
-        in_place = functools.partial(function, inplace_backward=True)
-        found["fused in place"] = Contender(lambda: in_place, overwrites=True)
-    if device.type == "cuda":
-        found["fused triton"] = on_backend("triton", function)
-    if "torch backend" in hints:
-        found["fused torch"] = on_backend("torch", function)
+    if two_pass:
+        guessing = functools.partial(function, expected_grad=1.0)
+        found["fused two-pass"] = Contender(lambda: guessing, passes=2)
+    if in_place:
+        overwriting = functools.partial(function, inplace_backward=True)
+        found["fused in place"] = Contender(lambda: overwriting, overwrites=True)
+    if triton and machine.gpu and machine.backend != "triton":
+        found["fused triton"] = on_backend("triton", function, machine.device)
     return found
+
+
+def eager(function: Loss, timed: bool = True) -> Contenders:
+    return {"eager": Contender(lambda: function, timed=timed)}
 
 
 def stock(function: Loss) -> Contenders:
-    compiled = Contender(lambda: torch.compile(function, dynamic=False))
-    return {"eager": Contender(lambda: function), "compiled": compiled}
+    compiled = Contender(lambda: torch.compile(function, dynamic=False), compiles=True)
+    return eager(function) | {"compiled": compiled}
 
 
-def _liger() -> Loss:
-    from liger_kernel.transformers.cross_entropy import LigerCrossEntropyLoss
-
-    return LigerCrossEntropyLoss()
-
-
-def _quack() -> Loss:
-    from quack.cross_entropy import cross_entropy
-
-    return functools.partial(cross_entropy, reduction="mean")
-
-
-def _flash_attn() -> Loss:
-    from flash_attn.losses.cross_entropy import CrossEntropyLoss
-
-    return CrossEntropyLoss()
-
-
-def _liger_linear() -> Loss:
-    from liger_kernel.transformers.fused_linear_cross_entropy import (
-        LigerFusedLinearCrossEntropyLoss,
-    )
-
-    loss = LigerFusedLinearCrossEntropyLoss()
-    return lambda hidden, weight, target: loss(weight, hidden, target)
-
-
-def _cut_cross_entropy() -> Loss:
-    from cut_cross_entropy import linear_cross_entropy
-
-    return linear_cross_entropy
-
-
-def _torch_chunked() -> Loss:
-    if not hasattr(torch.nn, "LinearCrossEntropyOptions"):
-        raise ImportError(f"torch {torch.__version__} has no linear_cross_entropy")
-    options = torch.nn.LinearCrossEntropyOptions()
-    return functools.partial(torch.nn.functional.linear_cross_entropy, options=options)
-
-
-def _fresh_copy(logits: Tensor, target: Tensor) -> None:
+def fresh_copy() -> Contenders:
     """What any loss must do that returns a new gradient: read once, and write to fresh memory."""
-    out = torch.empty_like(logits)
-    start = ctypes.c_void_p(out.data_ptr() & -mmap.PAGESIZE)
-    ctypes.CDLL(None).madvise(start, ctypes.c_size_t(out.nbytes), mmap.MADV_HUGEPAGE)
-    out.copy_(logits.detach())
+
+    def copy(logits: Tensor, target: Tensor) -> None:
+        out = torch.empty_like(logits)
+        if out.is_cpu:
+            start = ctypes.c_void_p(out.data_ptr() & -mmap.PAGESIZE)
+            ctypes.CDLL(None).madvise(start, ctypes.c_size_t(out.nbytes), mmap.MADV_HUGEPAGE)
+        out.copy_(logits.detach())
+
+    return {"fresh copy": Contender(lambda: copy, passes=2, is_floor=True)}
 
 
-def _three_gemms() -> Loss:
-    buffers: list[Tensor] = []
+def bare_gemms(products: int, weight_gradient: bool = True) -> Contenders:
+    """`products` GEMMs that make logits, then the gradients' GEMMs, all into reused buffers."""
 
-    @torch.no_grad()
-    def gemms(hidden: Tensor, weight: Tensor, target: Tensor) -> None:
-        if not buffers:
-            buffers.extend([hidden @ weight.T, hidden.clone(), weight.clone()])
-        torch.mm(hidden, weight.T, out=buffers[0])
-        torch.mm(buffers[0], weight, out=buffers[1])
-        torch.mm(buffers[0].T, hidden, out=buffers[2])
+    def load() -> Loss:
+        buffers: list[Tensor] = []
 
-    return gemms
+        @torch.no_grad()
+        def gemms(hidden: Tensor, weight: Tensor, *rest: Tensor) -> None:
+            if not buffers:
+                logits = hidden.new_empty(len(hidden), len(weight))
+                buffers.extend([logits, hidden.clone(), weight.clone()])
+            logits, for_hidden, for_weight = buffers
+            for _ in range(products):
+                torch.mm(hidden, weight.T, out=logits)
+            torch.mm(logits, weight, out=for_hidden)
+            if weight_gradient:
+                torch.mm(logits.T, hidden, out=for_weight)
 
+        return gemms
 
-def loss_peers(device: torch.device) -> Contenders:
-    if device.type == "cpu":
-        return {"fresh copy": Contender(lambda: _fresh_copy, 2, is_floor=True)}
-    liger = Contender(_liger, overwrites=True)
-    return {"liger": liger, "quack": Contender(_quack), "flash-attn": Contender(_flash_attn)}
-
-
-def linear_peers(device: torch.device) -> Contenders:
-    found = {
-        "torch chunked": Contender(_torch_chunked),
-        "three GEMMs": Contender(_three_gemms, is_floor=True),
-    }
-    if device.type == "cuda":
-        found |= {
-            "liger": Contender(_liger_linear),
-            "cut-cross-entropy": Contender(_cut_cross_entropy),
-        }
-    return found
+    count = {2: "two", 3: "three", 4: "four"}[products + 1 + weight_gradient]
+    return {f"{count} GEMMs": Contender(load, is_floor=True)}

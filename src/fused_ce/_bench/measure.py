@@ -2,26 +2,37 @@
 
 import dataclasses
 import itertools
+import math
 import os
-import statistics
-import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .machine import Action, Machine, kernel_seconds, seconds
+
 Inputs = tuple[Tensor, ...]
+Loss = Callable[..., Any]
+Record = dict[str, Any]  # JSON
 _CACHE_BYTES = 128 << 20
 _SAMPLE_SECONDS = 0.02
+_SLOW_SECONDS = 0.5
+
+
+class Step(NamedTuple):
+    loss: Tensor
+    gradient: Tensor  # of the first input, or of its first rows
 
 
 @dataclasses.dataclass
 class Contender:
-    load: Callable[[], Callable[..., Any]]  # imports or compiles the loss function
+    load: Callable[[], Loss]  # imports or compiles the loss function
     passes: int = 3  # over the logits' bytes, for the bandwidth figure
     overwrites: bool = False  # so it gets inputs of its own
+    compiles: bool = False  # so its first step is not weighed
     is_floor: bool = False  # bare work to compare with: no loss, and no backward
+    timed: bool = True  # otherwise it runs once, for its memory
 
 
 @dataclasses.dataclass
@@ -30,38 +41,49 @@ class Case:
     name: str
     positions: int
     make_inputs: Callable[[], Inputs]  # those that require grad get one
-    expected: Callable[[Inputs], tuple[Tensor, Tensor]]  # float64 loss, and first gradient rows
+    expected: Callable[[Inputs], Step]
     contenders: dict[str, Contender]
     bound_by_memory: bool = True
     in_lockstep: bool = False  # ranks must make the same calls, so nothing adapts to the clock
 
 
-def seconds(
-    action: Callable[[], Any], calls: int, device: torch.device, head_start: bool = True
-) -> float:
-    """Per call. With a head start for the host, a GPU's time leaves out Python's."""
-    if device.type == "cpu":
-        start = time.perf_counter()
-        for _ in range(calls):
-            action()
-        return (time.perf_counter() - start) / calls
-    begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(1_000_000 * calls * head_start)
-    begin.record()
-    for _ in range(calls):
-        action()
-    end.record()
-    end.synchronize()
-    return begin.elapsed_time(end) / 1000 / calls
+class _Timer(NamedTuple):
+    action: Action
+    calls: int
+    every: int  # it takes part in one of this many rounds
+    samples: list[float]
 
 
-def peak_bytes(action: Callable[[], Any], device: torch.device) -> int:
+def label(shape: tuple[int, ...], dtype: torch.dtype, note: str = "") -> str:
+    return f"{'×'.join(map(str, shape))} {str(dtype).removeprefix('torch.')} {note}".strip()
+
+
+def in_float64(function: Loss, inputs: Inputs, whole: tuple[int, ...] = ()) -> Step:
+    """A mean over equal groups of rows, so that it fits in memory. Inputs in `whole` are shared."""
+
+    def widen(tensor: Tensor) -> Tensor:
+        return tensor.detach().double() if tensor.is_floating_point() else tensor
+
+    size = math.gcd(len(inputs[0]), 256)
+    groups, shared = len(inputs[0]) // size, {i: widen(inputs[i]) for i in whole}
+    total, first = inputs[0].new_zeros((), dtype=torch.float64), None
+    for group in range(groups):
+        rows = slice(group * size, (group + 1) * size)
+        parts = [shared[i] if i in whole else widen(t[rows]) for i, t in enumerate(inputs)]
+        loss = function(parts[0].requires_grad_(first is None), *parts[1:]) / groups
+        first = torch.autograd.grad(loss, parts[0])[0] if first is None else first
+        total += loss.detach()
+    assert first is not None
+    return Step(total, first)
+
+
+def peak_bytes(action: Action, device: torch.device) -> int:
     """The most that torch's allocator holds during the action, above what it held before."""
     if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
         action()
-        return torch.cuda.max_memory_allocated() - before
+        return torch.cuda.max_memory_allocated(device) - before
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         action()
@@ -69,14 +91,6 @@ def peak_bytes(action: Callable[[], Any], device: torch.device) -> int:
     events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
     changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
     return max(itertools.accumulate(changes, initial=0))
-
-
-def copy_bandwidth(device: torch.device) -> float:
-    """Bytes read plus bytes written per second, between two warm buffers too large to cache."""
-    source = torch.ones((1 if device.type == "cpu" else 4) << 26, device=device)
-    sink = source.clone()
-    times = [seconds(lambda: sink.copy_(source), 2, device) for _ in range(9)]
-    return 2 * source.nbytes / statistics.median(times)
 
 
 def _clone(inputs: Inputs) -> Inputs:
@@ -89,71 +103,91 @@ class _Runner:
         copies = [_clone(inputs) for inputs in copies] if contender.overwrites else copies
         self.turns = itertools.cycle([(x, [t for t in x if t.requires_grad]) for x in copies])
 
-    def forward(self) -> Any:
+    def forward(self) -> object:
         return self.function(*next(self.turns)[0])
 
-    def step(self) -> Any:
+    def step(self) -> Step | None:
         inputs, learners = next(self.turns)
         loss = self.function(*inputs)
-        return None if self.contender.is_floor else (loss, torch.autograd.grad(loss, learners)[0])
+        if self.contender.is_floor:
+            return None
+        return Step(loss, torch.autograd.grad(loss, learners)[0])
 
 
-def _verify(found: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor]) -> float:
-    loss, gradient = found[0].detach(), found[1][: len(expected[1])]
+def _verify(found: Step, expected: Step) -> float:
+    loss, gradient = found.loss.detach(), found.gradient[: len(expected.gradient)]
     pairs = zip((loss, gradient), expected, strict=True)
     error = torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max().item()
     # Loose enough for stock 16-bit results: this catches a contender that computes something else.
-    if not error < (1e-3 if gradient.dtype == torch.float32 else 0.1):
+    if not error < (0.1 if gradient.element_size() == 2 else 1e-3):
         raise ArithmeticError(f"relative error {error:.2g} against float64")
     return error
 
 
-def run_case(case: Case, device: torch.device, rounds: int) -> dict[str, Any]:
+def _check_and_weigh(runner: _Runner, expected: Step, machine: Machine) -> Record:
+    steps: list[Step | None] = []
+    if runner.contender.compiles or machine.gpu:  # there, any first step may compile
+        steps.append(runner.step())
+    peak = peak_bytes(lambda: steps.append(runner.step()), machine.device)
+    error = None if steps[0] is None else _verify(steps[0], expected)
+    return {"status": "ok", "error": error, "passes": runner.contender.passes, "peak_bytes": peak}
+
+
+def _timer(action: Action, case: Case, machine: Machine) -> _Timer:
+    if case.in_lockstep or not case.bound_by_memory:
+        return _Timer(action, 1, 1 if case.in_lockstep else 3, [])
+    if (once := seconds(action, 1, machine.device)) > _SLOW_SECONDS:
+        return _Timer(action, 1, 3, [])
+    once = min(once, seconds(action, 1, machine.device))
+    return _Timer(action, min(int(_SAMPLE_SECONDS / once) + 1, 500), 1, [])
+
+
+def run_case(case: Case, machine: Machine, rounds: int) -> Record:
     torch.manual_seed(0)
     torch.compiler.reset()
     inputs = case.make_inputs()
     expected = case.expected(inputs)
     # Inputs that would stay in cache take turns with copies.
-    most = 64 if device.type == "cpu" else 256
-    count = min(most, -(-_CACHE_BYTES // inputs[0].nbytes)) if case.bound_by_memory else 1
-    copies = [inputs, *(_clone(inputs) for _ in range(0 if case.in_lockstep else count - 1))]
-    results: dict[str, dict[str, Any]] = {}
-    timed = []
+    count = min(256 if machine.gpu else 64, -(-_CACHE_BYTES // inputs[0].nbytes))
+    rotates = case.bound_by_memory and not case.in_lockstep
+    copies = [inputs, *(_clone(inputs) for _ in range(count - 1 if rotates else 0))]
+
+    results: dict[str, Record] = {}
+    timers: dict[tuple[str, str], _Timer] = {}
     for name, contender in case.contenders.items():
         try:
             runner = _Runner(contender, copies)
-            error = None if contender.is_floor else _verify(runner.step(), expected)
-            peak = peak_bytes(runner.step, device)
+            results[name] = _check_and_weigh(runner, expected, machine)
         except ImportError as cause:
             results[name] = {"status": f"missing: {cause}"}
+        except torch.OutOfMemoryError:
+            results[name] = {"status": "out of memory"}
         except Exception as cause:  # one broken contender must not end the run
             results[name] = {"status": f"failed: {type(cause).__name__}: {cause}"[:200]}
         else:
-            results[name] = {"status": "ok", "error": error, "passes": contender.passes}
-            results[name]["peak_bytes"] = peak
-            actions = {"step_ms": runner.step}
+            if contender.timed:
+                timers[name, "step"] = _timer(runner.step, case, machine)
             if case.bound_by_memory and contender.passes == 3 and not contender.is_floor:
-                actions["forward_ms"] = runner.forward
-            if device.type == "cuda":
-                actions["wall_ms"] = runner.step
-            for key, action in actions.items():
-                calls = 1
-                if case.bound_by_memory and not case.in_lockstep:
-                    once = min(seconds(action, 1, device) for _ in range(2))
-                    calls = min(
-                        int(_SAMPLE_SECONDS / once) + 1, 500 if device.type == "cpu" else 10
-                    )
-                timed.append((results[name].setdefault(key, []), action, calls, key != "wall_ms"))
-    for _ in range(rounds if case.bound_by_memory else (rounds + 2) // 3):
-        for samples, action, calls, head_start in timed:
-            samples.append(round(1000 * seconds(action, calls, device, head_start), 5))
-    # A second operand of the logits' shape is read in forward and again in backward.
-    others = sum(t.nbytes for t in inputs[1:] if t.shape == inputs[0].shape)
-    sizes = {"logits_bytes": inputs[0].nbytes if case.bound_by_memory else 0, "other_bytes": others}
+                timers[name, "forward"] = _timer(runner.forward, case, machine)
+
+    for turn in range(rounds):
+        for timer in timers.values():
+            if turn % timer.every == 0:
+                timer.samples.append(seconds(timer.action, timer.calls, machine.device))
+    for (name, what), timer in timers.items():
+        results[name][f"{what}_ms"] = [round(1000 * sample, 5) for sample in timer.samples]
+        if machine.gpu and (
+            busy := kernel_seconds(timer.action, min(timer.calls, 5), machine.device)
+        ):
+            results[name][f"{what}_kernel_ms"] = round(1000 * busy, 5)
+    floors = [name for name, contender in case.contenders.items() if contender.is_floor]
     return {
         "suite": case.suite,
         "name": case.name,
         "positions": case.positions,
-        **sizes,
+        "logits_bytes": inputs[0].nbytes if case.bound_by_memory else 0,
+        # A second operand of the logits' shape is read in forward and again in backward.
+        "other_bytes": sum(t.nbytes for t in inputs[1:] if t.shape == inputs[0].shape),
+        "floor": floors[0] if floors else None,
         "results": results,
     }

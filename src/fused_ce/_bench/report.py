@@ -1,10 +1,12 @@
 """A run's JSON, and the table and plot made from it."""
 
 import datetime
+import itertools
 import json
 import os
 import platform
 import re
+import shutil
 import statistics
 import subprocess
 from pathlib import Path
@@ -12,28 +14,30 @@ from typing import Any
 
 import torch
 
-import fused_ce
-from fused_ce._kernels import native
+from .. import __version__
+from .._kernels import native
+from .machine import Machine, hardware
+from .measure import Record
 
 FORMAT = 1
 Run = dict[str, Any]
+_CHECKOUT = Path(__file__).parents[3]
 
 
-def environment(device: torch.device) -> dict[str, Any]:
-    probe = torch.zeros(1, 2, device=device)
-    backend = fused_ce.explain(probe, probe[:, 0].long()).backend
-    if device.type == "cuda":
-        hardware = torch.cuda.get_device_name(device)
-    else:
-        info = Path("/proc/cpuinfo")
-        model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-        hardware = f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
-    describe = subprocess.getstatusoutput("git describe --always --dirty")
+def _commit() -> str:
+    if not (_CHECKOUT / ".git").exists() or not shutil.which("git"):
+        return "unknown"
+    describe = ["git", "-C", str(_CHECKOUT), "describe", "--always", "--dirty"]
+    return subprocess.run(describe, capture_output=True, text=True).stdout.strip() or "unknown"
+
+
+def environment(machine: Machine) -> Record:
+    backend = machine.backend
     return {
-        "hardware": hardware,
+        "hardware": hardware(machine.device),
         "backend": f"cpu ({native.instruction_set()})" if backend == "cpu" else backend,
-        "fused_ce": fused_ce.__version__,
-        "commit": "unknown" if describe[0] else describe[1],
+        "fused_ce": __version__,
+        "commit": _commit(),
         "torch": torch.__version__,
         "python": platform.python_version(),
         "torch_huge_pages": os.environ.get("THP_MEM_ALLOC_ENABLE") == "1",
@@ -42,7 +46,6 @@ def environment(device: torch.device) -> dict[str, Any]:
 
 
 def save(run: Run, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     text = json.dumps({"format": FORMAT, **run}, indent=1, ensure_ascii=False)
     samples_on_one_line = re.sub(r"\[[\d\s.,e-]+\]", lambda m: json.dumps(json.loads(m[0])), text)
     path.write_text(samples_on_one_line + "\n", encoding="utf-8")
@@ -55,56 +58,91 @@ def load(path: Path) -> Run:
     return run
 
 
-def _baseline(case: dict[str, Any]) -> float | None:
-    for name in ("eager", "loss_parallel"):
+def earlier_cases(path: Path, now: Record) -> list[Record]:
+    """An earlier run's cases, which must be comparable with those of this one."""
+    if not path.exists():
+        return []
+    run = load(path)
+    for key in ("hardware", "backend", "torch", "torch_huge_pages"):
+        if (then := run["environment"][key]) != now[key]:
+            raise ValueError(f"{path} was measured with {key} {then}, and this run has {now[key]}")
+    return run["cases"]
+
+
+def _step_ms(case: Record, *names: str) -> float | None:
+    for name in names:
         if samples := case["results"].get(name, {}).get("step_ms"):
             return statistics.median(samples)
     return None
 
 
-def _row(case: dict[str, Any], result: dict[str, Any], copy_rate: float) -> list[str]:
-    def bandwidth(passes: int, ms: float) -> list[str]:
-        moved = passes * case["logits_bytes"] + min(2, max(1, passes - 1)) * case["other_bytes"]
-        rate = moved / ms * 1000
-        return [f"{rate / 1e9:.1f}", f"{rate / copy_rate:.0%}"] if moved else ["", ""]
+def _baseline(case: Record) -> float | None:
+    return _step_ms(case, "eager", "loss_parallel")
 
-    cells = ["", "", ""]
-    if "forward_ms" in result:
-        forward = statistics.median(result["forward_ms"])
-        cells = [f"{forward:.4g}", *bandwidth(1, forward)]
-    samples, baseline = result["step_ms"], _baseline(case)
-    step = statistics.median(samples)
-    cells += [f"{step:.4g}", f"{(max(samples) - min(samples)) / step:.0%}"]
-    cells += [*bandwidth(result["passes"], step), f"{case['positions'] / step * 1000:.3g}"]
-    return [
-        *cells,
-        f"{result['peak_bytes'] / 2**20:.1f}",
-        f"{baseline / step:.2f}×" if baseline else "",
-        *([f"{statistics.median(result['wall_ms']):.4g}"] if "wall_ms" in result else []),
-    ]
+
+def _cells(case: Record, result: Record, copy_rate: float) -> dict[str, str]:
+    """The figures that a result has, by column."""
+    cells = {"peak MiB": f"{result['peak_bytes'] / 2**20:.1f}"}
+
+    def add_time(column: str, ms: float, passes: int) -> None:
+        cells[f"{column} ms"] = f"{ms:.4g}"
+        if case["logits_bytes"]:
+            others = min(2, max(1, passes - 1)) * case["other_bytes"]
+            rate = (passes * case["logits_bytes"] + others) / ms * 1000
+            cells[f"{column} GB/s"] = f"{rate / 1e9:.1f}"
+            cells[f"{column} of copy"] = f"{rate / copy_rate:.0%}"
+
+    for key, column, passes in (("forward", "fwd", 1), ("step", "step", result["passes"])):
+        if samples := result.get(f"{key}_ms"):
+            add_time(column, statistics.median(samples), passes)
+        if busy := result.get(f"{key}_kernel_ms"):
+            add_time(f"{column}-kernels", busy, passes)
+    if samples := result.get("step_ms"):
+        step = statistics.median(samples)
+        cells["step spread"] = f"{(max(samples) - min(samples)) / step:.0%}"
+        cells["step tokens/s"] = f"{case['positions'] / step * 1000:.3g}"
+        if baseline := _baseline(case):
+            cells["speed-up"] = f"{baseline / step:.2f}×"
+        if floor := _step_ms(case, case.get("floor", "")):
+            cells["over floor"] = f"{step / floor:.2f}×"
+    if samples := result.get("wall_ms"):  # in older runs, whose step left out the host
+        cells["wall ms"] = f"{statistics.median(samples):.4g}"
+    return cells
+
+
+_COLUMNS = (
+    *("fwd ms", "fwd GB/s", "fwd of copy"),
+    *("step ms", "step spread", "step GB/s", "step of copy", "step tokens/s"),
+    *("peak MiB", "speed-up", "over floor", "wall ms"),
+    *("fwd-kernels ms", "fwd-kernels of copy", "step-kernels ms", "step-kernels of copy"),
+)
+
+
+def _case_table(case: Record, copy_rate: float) -> list[str]:
+    good = {name: r for name, r in case["results"].items() if r["status"] == "ok"}
+    rows = {name: _cells(case, result, copy_rate) for name, result in good.items()}
+    columns = [column for column in _COLUMNS if any(column in row for row in rows.values())]
+    # A heading has two lines: its first word, and the rest.
+    tops = {column: column.partition(" ")[0] for column in columns}
+    bottoms = {column: column.partition(" ")[2] for column in columns}
+
+    def line(name: str, cells: dict[str, str]) -> str:
+        padded = (cells.get(column, "").rjust(max(8, len(tops[column]))) for column in columns)
+        return f"  {name:18}{' '.join(padded)}".rstrip()
+
+    launches = {None: "", False: ", built-in launch table", True: ", tuned"}[case.get("tuned")]
+    lines = ["", f"{case['suite']}: {case['name']}{launches}", line("", tops), line("", bottoms)]
+    for name, result in case["results"].items():
+        lines.append(line(name, rows[name]) if name in rows else f"  {name:18}{result['status']}")
+    return lines
 
 
 def table(run: Run) -> str:
     copy_rate = run["copy_bytes_per_second"]
     lines = [", ".join(f"{key}: {value}" for key, value in run["environment"].items())]
     lines.append(f"Copy bandwidth: {copy_rate / 1e9:.1f} GB/s. A step is forward plus backward.")
-    header = "fwd ms|GB/s|of copy|step ms|spread|GB/s|of copy|tokens/s|peak MiB|speed-up".split("|")  # noqa: SIM905
-    if any("wall_ms" in result for case in run["cases"] for result in case["results"].values()):
-        header.append("wall ms")
     for case in run["cases"]:
-        lines += [
-            "",
-            f"{case['suite']}: {case['name']}",
-            " " * 20 + "".join(f"{h:>9}" for h in header),
-        ]
-        for name, result in case["results"].items():
-            ok = result["status"] == "ok"
-            text = (
-                "".join(f"{c:>9}" for c in _row(case, result, copy_rate))
-                if ok
-                else result["status"]
-            )
-            lines.append(f"  {name:18}{text}")
+        lines += _case_table(case, copy_rate)
     return "\n".join(lines)
 
 
@@ -115,13 +153,16 @@ def plot(run: Run, path: Path) -> None:
     points: dict[str, list[tuple[float, int]]] = {}
     for row, case in enumerate(cases):
         for name, result in case["results"].items():
-            if result["status"] == "ok" and name not in ("eager", "loss_parallel"):
+            if "step_ms" in result and name not in ("eager", "loss_parallel"):
                 speedup = (_baseline(case) or 0) / statistics.median(result["step_ms"])
                 points.setdefault(name, []).append((speedup, row))
     figure = Figure((11, 2 + 0.3 * len(cases)), layout="constrained")
     axes = figure.subplots()
+    # There are more contenders than colours, so the others differ in shape too.
+    shapes = itertools.cycle("x+1|2")
     for name, pairs in points.items():
-        axes.scatter(*zip(*pairs, strict=True), label=name, marker="o" if "fused" in name else "x")
+        marker = "o" if name.startswith("fused") else next(shapes)
+        axes.scatter(*zip(*pairs, strict=True), label=name, marker=marker)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}×")

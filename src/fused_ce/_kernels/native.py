@@ -6,7 +6,10 @@ from pathlib import Path
 
 import torch
 
-from . import operators  # noqa: F401  (the libraries register against its schemas)
+from . import (
+    operators,  # noqa: F401  (the libraries register against its schemas)
+    tuning,
+)
 
 # In the order of Level in csrc/cpu/binding.cpp.
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
@@ -16,6 +19,8 @@ _PACKAGE = Path(__file__).parent.parent
 @functools.cache
 def load(name: str) -> str | None:
     """Returns None once the library is loaded, else the cause and the cure."""
+    if name == "cuda" and torch.version.cuda is None:
+        return f"this is a {'ROCm' if torch.version.hip else 'CPU-only'} build of torch."
     library, note = _PACKAGE / f"_{name}.abi3.so", _PACKAGE / f"_{name}.missing"
     if note.exists():
         return f"it was not built: {note.read_text()}"
@@ -45,8 +50,7 @@ def instruction_set(limit: str | None = None) -> str:
 
 
 def why_no_cuda(index: int) -> str | None:
-    if torch.version.hip:
-        return "this is a ROCm build of torch."
+    """None once the kernels are ready on that GPU, with its saved launch table if it has one."""
     if cause := load("cuda"):
         return cause
     try:
@@ -57,4 +61,5 @@ def why_no_cuda(index: int) -> str | None:
             f"it cannot run on this GPU ({error}). Reinstall with TORCH_CUDA_ARCH_LIST="
             f"{major}.{minor}, and a CUDA toolkit that the driver supports."
         )
+    tuning.load("cuda", torch.device("cuda", index))
     return None

@@ -1,0 +1,150 @@
+"""The suites of losses from logits."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import cross_entropy, kl_div_with_logits, token_stats
+from ..integrations.transformers import causal_lm_loss
+from . import composed, peers
+from .contenders import Contenders, eager, fresh_copy, on_backend, ours, stock
+from .machine import Machine
+from .measure import Case, Contender, Inputs, Loss, in_float64, label
+
+FP32, BF16 = torch.float32, torch.bfloat16
+VOCABULARIES = (128256, 50257, 32000, 262144)
+CPU_HEADLINE = [(1024, 50257, FP32), (512, 128256, BF16)]
+GPU_HEADLINE = [(8192, classes, BF16) for classes in VOCABULARIES]
+CPU_SHAPES = [
+    *[(128, 10, FP32), (65536, 10, FP32), (256, 1000, FP32), (16384, 1000, FP32)],
+    *[(8, 32000, FP32), (1024, 32000, BF16), (4, 50257, FP32), (1024, 50257, FP32)],
+    *[(2, 128256, BF16), (512, 128256, BF16), (1, 262144, FP32), (256, 262144, BF16)],
+]
+GPU_SHAPES = [
+    *GPU_HEADLINE,
+    *[(32768, classes, BF16) for classes in (256, 1024, 4096)],
+    *[(128, 10, FP32), (1 << 22, 10, FP32), (256, 1000, BF16), (1 << 18, 1000, BF16)],
+    *[(8, classes, BF16) for classes in VOCABULARIES],
+]
+
+
+def logits_case(
+    suite: str,
+    machine: Machine,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    contenders: Contenders,
+    *,
+    exact: Loss = F.cross_entropy,
+    note: str = "",
+    second: Callable[[Tensor], Tensor] | None = None,
+    dim: int = 1,
+    memory_format: torch.memory_format = torch.contiguous_format,
+) -> Case:
+    """`second` makes the second input from random logits; by default it holds class indices."""
+    shape, device = machine.fit(*shape), machine.device
+
+    def make_inputs() -> Inputs:
+        x = torch.empty(shape, dtype=dtype, device=device, memory_format=memory_format)
+        x.normal_(0, 3)
+        indices = torch.randint(shape[dim], x.select(dim, 0).shape, device=device)
+        return x.requires_grad_(), second(3 * torch.randn_like(x)) if second else indices
+
+    positions, expected = math.prod(shape) // shape[dim], functools.partial(in_float64, exact)
+    return Case(suite, label(shape, dtype, note), positions, make_inputs, expected, contenders)
+
+
+def quick(machine: Machine) -> Iterator[Case]:
+    """Needs no compiler, and takes seconds."""
+    contenders = ours(cross_entropy, machine, two_pass=True) | eager(F.cross_entropy)
+    for shape in ((256, 1000), (8192 if machine.gpu else 256, 50257)):
+        yield logits_case("quick", machine, shape, FP32, contenders)
+
+
+def headline(machine: Machine) -> Iterator[Case]:
+    """The most telling cases of `loss`, without the contenders that are slow to compile."""
+    contenders = ours(cross_entropy, machine, two_pass=True, triton=False)
+    contenders |= fresh_copy() | eager(F.cross_entropy)
+    contenders |= {
+        name: peer for name, peer in peers.for_logits(machine).items() if name == "liger"
+    }
+    for rows, classes, dtype in GPU_HEADLINE if machine.gpu else CPU_HEADLINE:
+        yield logits_case("headline", machine, (rows, classes), dtype, contenders)
+
+
+def loss(machine: Machine) -> Iterator[Case]:
+    contenders = ours(cross_entropy, machine, two_pass=True, in_place=True)
+    contenders["fused torch"] = on_backend("torch", cross_entropy, machine.device)
+    contenders |= stock(F.cross_entropy) | fresh_copy() | peers.for_logits(machine)
+    for rows, classes, dtype in GPU_SHAPES if machine.gpu else CPU_SHAPES:
+        yield logits_case("loss", machine, (rows, classes), dtype, contenders)
+
+
+def layouts(machine: Machine) -> Iterator[Case]:
+    contenders = ours(cross_entropy, machine, two_pass=True) | stock(F.cross_entropy)
+    case = functools.partial(logits_case, "layouts", machine, contenders=contenders)
+    images = (16, 21, 512, 512) if machine.gpu else (4, 21, 256, 256)
+    if machine.gpu:
+        yield case(images, BF16, note="contiguous")
+    yield case(images, FP32, note="contiguous")
+    yield case(images, FP32, note="channels last", memory_format=torch.channels_last)
+    soft = (65536 if machine.gpu else 1024, 1000)
+    yield case(soft, FP32, note="soft targets", second=lambda z: z.softmax(1))
+
+
+def _policy(logits: Tensor, target: Tensor) -> Tensor:
+    stats = token_stats(logits, target)
+    return peers.policy_loss(stats.log_prob, stats.entropy)
+
+
+def _plain_step(logits: Tensor, target: Tensor) -> None:
+    torch.autograd.grad(cross_entropy(logits, target, out_dtype=FP32), logits)
+
+
+def language(machine: Machine) -> Iterator[Case]:
+    rows, classes = 4096 if machine.gpu else 512, 128256
+    case = functools.partial(logits_case, "language", machine, dtype=BF16, dim=-1)
+
+    contenders = ours(causal_lm_loss, machine, two_pass=True) | stock(composed.causal)
+    batch = (4, rows // 4, classes)
+    yield case(batch, contenders=contenders, exact=composed.causal, note="transformers hook")
+
+    case = functools.partial(case, (rows, classes))
+    contenders = ours(_policy, machine) | stock(composed.policy)
+    yield case(contenders=contenders, exact=composed.policy, note="token_stats")
+
+    exact: Loss
+    for note, beta in (("KL", 0.0), ("reverse KL", 1.0), ("Jensen-Shannon", 0.5)):
+        exact = functools.partial(composed.divergence, beta=beta)
+        contenders = ours(functools.partial(kl_div_with_logits, beta=beta), machine) | stock(exact)
+        yield case(contenders=contenders, exact=exact, note=note, second=torch.clone)
+
+    capped = functools.partial(cross_entropy, softcap=composed.SOFTCAP, out_dtype=FP32)
+    contenders = ours(capped, machine, two_pass=True)
+    contenders["plain loss"] = Contender(lambda: _plain_step, is_floor=True)
+    yield case(contenders=contenders, exact=composed.capped, note="soft cap")
+
+    everything = functools.partial(capped, z_loss=1e-4, label_smoothing=0.1)
+    exact = functools.partial(composed.capped, z_loss=1e-4, label_smoothing=0.1)
+    contenders = ours(everything, machine, in_place=True) | stock(exact)
+    yield case(contenders=contenders, exact=exact, note="soft cap, z-loss, smoothing")
+
+
+def fallback(machine: Machine) -> Iterator[Case]:
+    """The torch backend, which takes the calls that no kernel does."""
+    contenders = {"fused torch": on_backend("torch", cross_entropy, machine.device)}
+    contenders |= eager(F.cross_entropy)
+    for dtype in (torch.float64, BF16):
+        for classes in (8000, 32000):
+            yield logits_case("fallback", machine, (512, classes), dtype, contenders)
+
+
+def scaling(machine: Machine) -> Iterator[Case]:
+    """The smallest is already too large for the cache."""
+    rows, contenders = 8192 if machine.gpu else 1024, ours(cross_entropy, machine, two_pass=True)
+    for shape in ((rows, 16384), (10 * rows, 16384), (rows, 163840)):
+        yield logits_case("scaling", machine, shape, FP32, contenders)

@@ -1,0 +1,81 @@
+"""Where a measurement runs, and how it is timed there."""
+
+import dataclasses
+import os
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from .._kernels import tuning
+
+Action = Callable[[], object]
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    device: torch.device
+    backend: str
+    shrink: int = 1
+
+    @property
+    def gpu(self) -> bool:
+        """Also true of the CUDA kernels built for the host, so that tests follow a GPU's plan."""
+        return self.device.type == "cuda" or tuning.has_table(self.backend)
+
+    def fit(self, *sizes: int) -> tuple[int, ...]:
+        """Divides the large sizes by `shrink`, and keeps their alignment."""
+        return tuple(min(n, max(64, n // self.shrink // 8 * 8) + n % 8) for n in sizes)
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
+
+
+def _clock(device: torch.device) -> float:
+    torch.get_device_module(device).synchronize(device)
+    return time.perf_counter()
+
+
+def seconds(action: Action, calls: int, device: torch.device) -> float:
+    """Per call, from an idle device until it is idle again.
+
+    The host gets no head start, since a contender that waits for the device would lose it.
+    """
+    start = _clock(device)
+    for _ in range(calls):
+        action()
+    return (_clock(device) - start) / calls
+
+
+def kernel_seconds(action: Action, calls: int, device: torch.device) -> float:
+    """Per call, the time in kernels alone. 0 where the profiler may not trace the device."""
+    kind = device.type.upper()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
+    os.environ.setdefault("TEARDOWN_CUPTI", "1")  # or it slows every later launch
+    activity = getattr(torch.profiler.ProfilerActivity, kind)
+    with torch.profiler.profile(activities=[activity]) as profile:
+        seconds(action, calls, device)
+    outermost = [e for e in profile.events() if e.device_type.name == kind and not e.cpu_parent]
+    return sum(e.time_range.elapsed_us() for e in outermost) / 1e6 / calls
+
+
+def copy_bandwidth(machine: Machine) -> float:
+    """Bytes read plus bytes written per second, between two warm buffers too large to cache."""
+    size, calls = (1 << 28, 20) if machine.gpu else (1 << 26, 2)
+    source = torch.ones(machine.fit(size), device=machine.device)
+    sink = source.clone()
+    times = [seconds(lambda: sink.copy_(source), calls, machine.device) for _ in range(9)]
+    return 2 * source.nbytes / statistics.median(times)

@@ -1,0 +1,20 @@
+"""The `fused-ce` command. With no arguments, it prints the status."""
+
+import argparse
+import sys
+
+from .._bench import command as bench
+from . import check, status, tune
+
+COMMANDS = {"status": status, "check": check, "tune": tune, "bench": bench}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("fused-ce", description=__doc__)
+    choices = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        module.add_arguments(
+            choices.add_parser(name, help=module.__doc__, description=module.__doc__)
+        )
+    options = parser.parse_args((sys.argv[1:] if arguments is None else arguments) or ["status"])
+    return COMMANDS[options.command].run(options, choices.choices[options.command])

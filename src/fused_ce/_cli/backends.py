@@ -1,0 +1,53 @@
+"""The backends that a command covers, and the devices that it tries them on."""
+
+import argparse
+from typing import NamedTuple
+
+import torch
+
+from .._kernels import native, tuning
+from .._kernels.choice import use_backend, why_missing
+
+CPU = torch.device("cpu")
+
+
+class Backend(NamedTuple):
+    name: str
+    device: torch.device
+
+    def why_missing(self) -> str | None:
+        """Asking also loads the backend's library, and its saved launch table."""
+        return why_missing(self.name, self.device)
+
+    def launch_tables(self) -> tuning.Loaded | None:
+        return tuning.load(self.name, self.device) if tuning.has_table(self.name) else None
+
+    def place(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        if self.name == "cpu":
+            return f"the CPU with {native.instruction_set()} and {torch.get_num_threads()} threads"
+        return "the CPU"
+
+
+def known_name(name: str) -> str:
+    try:
+        with use_backend(name):
+            return name
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def gpus() -> list[torch.device]:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [torch.device("cuda", index) for index in range(count)]
+
+
+def select(names: list[str] | None, devices: list[torch.device]) -> list[Backend]:
+    """Each backend on each of these GPUs, or on the CPU if there are none."""
+    names = names or (["cuda", "cpu", "triton", "torch"] if devices else ["cpu", "torch"])
+    return [
+        Backend(name, device)
+        for name in names
+        for device in (devices if devices and name != "cpu" else [CPU])
+    ]

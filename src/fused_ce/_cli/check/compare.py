@@ -1,0 +1,93 @@
+"""Holds one case's results to float64.
+
+The bounds are up to ten times those that the test suite holds, so that no right kernel fails on
+one element in a billion, and far below what a wrong one does.
+"""
+
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import fused_ce
+
+from ..._kernels.tuning import DTYPES
+from . import exact
+from .cases import Case
+from .inputs import Inputs
+
+
+class Results(NamedTuple):
+    outputs: tuple[Tensor, ...]
+    gradients: tuple[Tensor, ...]
+
+
+def _results(api: ModuleType, case: Case, inputs: Inputs, backward: bool) -> Results:
+    returned = case.loss.call(api, inputs)
+    outputs = (returned,) if isinstance(returned, Tensor) else tuple(returned)
+    floats = [output for output in outputs if output.is_floating_point()]
+    upstream = [inputs.upstream(output) for output in floats]
+    gradients = torch.autograd.grad(floats, inputs.learners, upstream) if backward else ()
+    return Results(tuple(output.detach() for output in outputs), gradients)
+
+
+def _first_outside(found: Tensor, expected: Tensor, bound: Tensor | float) -> str | None:
+    if found.shape != expected.shape:
+        return f"has shape {tuple(found.shape)}, not {tuple(expected.shape)}"
+    right = (found == expected) | ((found - expected).abs() <= bound) & expected.isfinite()
+    if right.all():
+        return None
+    index = tuple((~right).nonzero()[0].tolist())
+    return f"at {index} is {found[index].item():.8g}, not {expected[index].item():.8g}"
+
+
+def _output_error(found: Tensor, expected: Tensor) -> str | None:
+    bound = 2e-5 * expected.abs() + 1e-5 if expected.is_floating_point() else 0
+    return _first_outside(found, expected, bound)
+
+
+def _norm_error(error: Tensor, allowed: Tensor, what: str) -> str | None:
+    norm = error.norm()
+    return (
+        None
+        if norm <= allowed
+        else f"is off by {norm:.3g} in {what}, against {allowed:.3g} allowed"
+    )
+
+
+def _gradient_error(found: Tensor, expected: Tensor, positions: int) -> str | None:
+    info, size = torch.finfo(found.dtype), expected.abs()
+    rounding, largest = info.eps * size.clamp(min=info.tiny), size.max()
+    # Most elements of a long row are far below any bound that the largest one can meet.
+    small = size < 1e-3 * largest
+    allowed = ((1e-3 * size + rounding) * small).norm() + 1e-6 * largest * positions**0.5
+    return _first_outside(found, expected, 1e-4 * size + rounding + 1e-5 * largest) or _norm_error(
+        (found - expected) * small, allowed, "the norm of its small elements"
+    )
+
+
+def _product_error(found: Tensor, expected: Tensor, positions: int) -> str | None:
+    """A GEMM sums rounded terms, which may cancel in any one element."""
+    allowed = (1e-4 + 2 * torch.finfo(found.dtype).eps) * expected.norm()
+    return _norm_error(found - expected, allowed, "norm")
+
+
+def mismatch(case: Case, device: torch.device, backward: bool = True) -> str | None:
+    """What is wrong with the backend in force, if anything."""
+    narrow, wide = (Inputs(case.layout, DTYPES[case.dtype], device, wide) for wide in (False, True))
+    gradient_error = _product_error if case.loss.linear else _gradient_error
+    try:
+        found = _results(fused_ce, case, narrow, backward)
+        expected = _results(exact, case, wide, backward)
+        for number, (ours, right) in enumerate(zip(found.outputs, expected.outputs, strict=True)):
+            if error := _output_error(ours, right):
+                return f"output {number} {error}"
+        for number, (ours, right) in enumerate(
+            zip(found.gradients, expected.gradients, strict=True)
+        ):
+            if error := gradient_error(ours, right, wide.count):
+                return f"gradient {number} {error}"
+    except Exception as raised:  # a GPU reports a kernel's fault at any later call
+        return f"{type(raised).__name__}: {raised}".splitlines()[0]
+    return None

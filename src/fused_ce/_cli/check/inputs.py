@@ -1,0 +1,108 @@
+"""The layouts of logits, and seeded inputs in them."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_FEATURES = 16
+
+
+class Layout(NamedTuple):
+    name: str
+    stored: tuple[int, ...]
+    view: Callable[[Tensor], Tensor] = lambda stored: stored
+    dim: int = -1
+
+
+def layouts(multiprocessors: int) -> list[Layout]:
+    """Between them, they take each way to share a row or a plane among threads."""
+    return [
+        Layout("few long rows", (16 if multiprocessors > 1 else 3, 50257)),
+        Layout("odd rows", (67, 1003)),
+        Layout("short odd rows", (1500, 10)),
+        Layout("short rows", (700, 24)),
+        Layout("many long rows", (4 * multiprocessors + 1, 20000)),
+        Layout("many positions", (70001, 3)),
+        Layout("misaligned", (33 * 2048 + 1,), lambda stored: stored[1:].view(33, 2048)),
+        Layout("sliced classes", (40, 1024), lambda stored: stored[:, :1001]),
+        Layout("sliced time", (3, 20, 520), lambda stored: stored[:, :-1]),
+        Layout("stepped classes", (20, 600), lambda stored: stored[:, ::2]),
+        Layout("transposed", (300, 70), lambda stored: stored.T),
+        Layout("planes", (2, 21, 32, 32), dim=1),
+        Layout("odd planes", (2, 21, 17, 19), dim=1),
+        Layout("many small planes", (2, 3000, 8), dim=1),
+        Layout("channels last", (2, 17, 19, 21), lambda stored: stored.permute(0, 3, 1, 2), dim=1),
+    ]
+
+
+class Inputs:
+    """Two with the same arguments make the same numbers, so that one can be in float64."""
+
+    def __init__(
+        self, layout: Layout, dtype: torch.dtype, device: torch.device, wide: bool
+    ) -> None:
+        self.layout, self.dtype, self.device, self.wide = layout, dtype, device, wide
+        self.generator = torch.Generator(device).manual_seed(0)
+        self.learners: list[Tensor] = []
+        self.dim = layout.dim
+        shape = layout.view(torch.empty(layout.stored, device="meta")).movedim(self.dim, -1).shape
+        self.positions, self.classes = shape[:-1], shape[-1]
+        self.count = math.prod(self.positions)
+
+    def _uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator, device=self.device)
+
+    def _integers(self, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=self.generator, device=self.device)
+
+    def _stored(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        rounded = values.to(dtype or self.dtype)
+        return rounded.double() if self.wide else rounded
+
+    def _learn(self, tensor: Tensor) -> Tensor:
+        self.learners.append(tensor.requires_grad_())
+        return tensor
+
+    def logits(self, learns: bool = True) -> Tensor:
+        values = 3 * torch.randn(self.layout.stored, generator=self.generator, device=self.device)
+        logits = self.layout.view(self._stored(values)).detach()
+        return self._learn(logits) if learns else logits
+
+    def probabilities(self, dtype: torch.dtype | None = None) -> Tensor:
+        values = self._uniform(*self.layout.stored) * (2 / self.classes)
+        return self.layout.view(self._stored(values, dtype))
+
+    def mask(self, *more: int) -> Tensor:
+        mask = self._uniform(*self.positions, *more) < 0.75
+        mask.view(-1)[:1] = mask.view(-1)[-1:] = True
+        return mask
+
+    def target(self, *more: int) -> Tensor:
+        """Some are ignored, and the first and last class are among the others."""
+        target = self._integers(0, self.classes, *self.positions, *more)
+        target.view(-1)[:1], target.view(-1)[-1:] = 0, self.classes - 1
+        return target.where(self.mask(*more), -100)
+
+    def class_weight(self) -> Tensor:
+        return self._stored(0.25 + 2 * self._uniform(self.classes))
+
+    def sample_weight(self) -> Tensor:
+        return self._stored(0.25 + 2 * self._uniform(*self.positions))
+
+    def head(self, learns: bool = True, frozen: bool = False) -> tuple[Tensor, Tensor]:
+        """Hidden states and a weight, on a grid so coarse that every dtype holds the logits."""
+        hidden = self._stored(self._integers(-2, 3, *self.positions, _FEATURES))
+        weight = self._stored(self._integers(-3, 4, self.classes, _FEATURES) / 4)
+        if not learns:
+            return hidden, weight
+        return self._learn(hidden), weight if frozen else self._learn(weight)
+
+    def upstream(self, output: Tensor) -> Tensor:
+        """That of a reduced loss undoes a mean, which would underflow float16."""
+        if output.dim() == 0:
+            return torch.full_like(output, self.count)
+        signs = 2 * self._integers(0, 2, *output.shape) - 1
+        return (signs * (0.5 + self._uniform(*output.shape))).to(output.dtype)
