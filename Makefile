@@ -14,7 +14,7 @@ ARCHITECTURES := $(TESTED)
 demo: ARCHITECTURES := $(if $(wildcard $(VENV)/has-test),$(TESTED),8.0+PTX)
 BUILD = TORCH_CUDA_ARCH_LIST="$(or $(TORCH_CUDA_ARCH_LIST),$(if $(GPU),,$(ARCHITECTURES)))"
 
-.PHONY: demo test test-install test-ports coverage lint wheel kernels
+.PHONY: demo test test-install test-slow coverage lint wheel kernels
 .NOTPARALLEL:
 
 demo: $(VENV)/has-bench kernels
@@ -26,10 +26,10 @@ test: $(VENV)/has-test kernels
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 
 test-install: $(VENV)/has-test kernels
-	$(BIN)/python -m pytest -q -m install $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 -m install $(ARGS)
 
-test-ports: $(VENV)/has-test kernels
-	$(BIN)/python -m pytest -q -n 2 -m ports $(ARGS)
+test-slow: $(VENV)/has-test kernels
+	$(BIN)/python -m pytest -q -n 2 --dist=load -m slow $(ARGS)
 
 coverage: $(VENV)/has-test kernels
 	$(BIN)/coverage erase

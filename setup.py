@@ -8,7 +8,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 from builder.libraries import build_cpu, build_cuda
-from builder.toolchain import BuildError
+from builder.toolchain import BuildError, find_torch
 
 BUILDS = {"cpu": build_cpu, "cuda": build_cuda}
 
@@ -22,7 +22,7 @@ class BuildLibraries(build_ext):
         library.unlink(missing_ok=True)
         note.unlink(missing_ok=True)
         try:
-            BUILDS[name](library)
+            BUILDS[name](library, find_torch())
         except BuildError as error:
             if os.environ.get(f"FUSED_CE_REQUIRE_{name.upper()}") == "1":
                 sys.exit(f"fused_ce: the {name} library is required, but {error}.")

@@ -9,7 +9,7 @@ import shlex
 from pathlib import Path
 
 from .objects import compile_all
-from .toolchain import BuildError, Command, Torch, find_nvcc, find_torch, run
+from .toolchain import BuildError, Command, Torch, find_nvcc, run
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 X86_BUILDS = {
@@ -23,7 +23,7 @@ def _cxx() -> Command:
     return shlex.split(os.environ.get("CXX", "")) or ["c++"]
 
 
-def cxx_flags(torch_folder: str) -> list[str]:
+def _cxx_flags(torch_folder: str) -> list[str]:
     return [
         *("-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"),
         *("-ffp-contract=fast", "-Wno-psabi", "-Icsrc", "-isystem", f"{torch_folder}/include"),
@@ -36,10 +36,9 @@ def _link(linker: Command, objects: list[str], torch: Torch, out: Path, *flags: 
     run([*linker, "-shared", *objects, *libraries, "-o", str(out.resolve())])
 
 
-def build_cpu(out: Path) -> None:
+def build_cpu(out: Path, torch: Torch) -> None:
     x86 = run([*_cxx(), "-dumpmachine"], quiet=True).startswith("x86_64")
-    torch = find_torch()
-    cxx = [*_cxx(), *cxx_flags(torch.folder)]
+    cxx = [*_cxx(), *_cxx_flags(torch.folder)]
     kernels = [
         [*cxx, *flags, f"-DFUSED_CE_ENTRY={name}_kernels", "csrc/cpu/kernels.cpp"]
         for name, flags in {"baseline": [], **(X86_BUILDS if x86 else {})}.items()
@@ -55,16 +54,15 @@ def _main_architectures(nvcc: Path) -> list[str]:
     return [f"-gencode=arch=compute_{number},code={code}" for number, code in codes]
 
 
-def build_cuda(out: Path) -> None:
+def build_cuda(out: Path, torch: Torch) -> None:
     if os.environ.get("FUSED_CE_SKIP_CUDA") == "1":
         raise BuildError("FUSED_CE_SKIP_CUDA was set. Unset it")
-    torch = find_torch()
     if torch.cuda is None:
         raise BuildError(f"torch {torch.version} has no CUDA. Install a CUDA build of torch")
     if torch.gencode_error:
         raise BuildError(f"{torch.gencode_error}. Correct TORCH_CUDA_ARCH_LIST")
     # First, so that nothing is fetched for a machine that has no C++ compiler.
-    binding = [*_cxx(), *cxx_flags(torch.folder), "-DUSE_CUDA", "csrc/cuda/binding.cpp"]
+    binding = [*_cxx(), *_cxx_flags(torch.folder), "-DUSE_CUDA", "csrc/cuda/binding.cpp"]
     objects = compile_all([binding], torch.version)
     nvcc = find_nvcc(torch)
     flags = ["-std=c++17", "-O3", "-Icsrc", "-Xcompiler=-fPIC,-fvisibility=hidden"]
