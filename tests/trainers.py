@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from .backends import operators_run
 
-LINEAR_OPERATORS = {"sweep_chunks", "linear_chunks"}
+LINEAR_OPERATOR = "linear_chunks"
 
 SMALL = {"vocab_size": 101, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 SMALL |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "initializer_range": 0.5}
@@ -45,9 +45,10 @@ def make_model(kind, device="cpu", auto=None, **changes):
 
 def enliven(model):
     """A bias that starts at 0 would hide a fusion that drops it."""
+    biases = [buffer for name, buffer in model.named_buffers() if name.endswith("bias")]
     with torch.no_grad():
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            if name.endswith("bias") and tensor.is_floating_point() and not tensor.any():
+        for tensor in (*model.parameters(), *biases):
+            if tensor.is_floating_point() and not tensor.any():
                 tensor.normal_(0, 0.3)
     return model
 
@@ -64,8 +65,8 @@ def fusion_of():
     fusion = []
     with operators_run() as ran:
         yield fusion
-    if ran:
-        fusion.append("fuse_lm_head" if LINEAR_OPERATORS & set(ran) else "fuse_loss")
+    if any(not name.startswith("torch_") for name in ran):  # the torch backend has no kernel
+        fusion.append("fuse_lm_head" if LINEAR_OPERATOR in ran else "fuse_loss")
 
 
 def assert_same_gradients(model, stock):

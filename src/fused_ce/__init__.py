@@ -10,6 +10,7 @@ from ._logits.divergence import kl_div_with_logits
 from ._logits.function import FusedCrossEntropyFunction
 from ._logits.token_stats import TokenStats, token_stats
 from ._modules import CrossEntropyLoss, LinearCrossEntropyLoss
+from ._patch import patch_torch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_kl_div",
     "linear_token_stats",
+    "patch_torch",
     "token_stats",
     "use_backend",
 ]

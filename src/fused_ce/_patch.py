@@ -1,0 +1,120 @@
+"""Puts the fused losses under torch's own names, for code that cannot be edited."""
+
+import contextlib
+import threading
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function
+
+from ._compat import scripted_as, stock_cross_entropy
+from ._linear.cross_entropy import linear_cross_entropy as fused_linear_cross_entropy
+from ._logits.cross_entropy import cross_entropy as fused_cross_entropy
+
+_stock_linear: Any = getattr(F, "linear_cross_entropy", None)  # an older torch has none
+
+
+def _overriding(*values: Any) -> tuple[Any, ...]:
+    """The arguments that handle torch's functions themselves. They know those by identity."""
+    others = tuple(v for v in values if v is not None and type(v) not in (Tensor, nn.Parameter))
+    return others if others and has_torch_function(others) else ()
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`torch.nn.functional.cross_entropy`, while `fused_ce.patch_torch` is in force."""
+    if overriding := _overriding(input, target, weight):
+        return handle_torch_function(
+            stock_cross_entropy, overriding, input, target, weight=weight,
+            size_average=size_average, ignore_index=ignore_index, reduce=reduce,
+            reduction=reduction, label_smoothing=label_smoothing,
+        )  # fmt: skip
+    return fused_cross_entropy(
+        input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing
+    )
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: Any = None,
+) -> Tensor:
+    """`torch.nn.functional.linear_cross_entropy`, while `fused_ce.patch_torch` is in force."""
+    keywords: dict[str, Any] = {
+        "linear_bias": linear_bias,
+        "weight": weight,
+        "reduction": reduction,
+        "ignore_index": ignore_index,
+        "label_smoothing": label_smoothing,
+        "options": options,
+    }
+    tensors = (input, linear_weight, target, linear_bias, weight)
+    if overriding := _overriding(*tensors):
+        return handle_torch_function(
+            _stock_linear, overriding, input, linear_weight, target, **keywords
+        )
+    if any(hasattr(tensor, "placements") for tensor in tensors):  # ours refuses a DTensor
+        return _stock_linear(input, linear_weight, target, **keywords)
+    return fused_linear_cross_entropy(input, linear_weight, target, **keywords)
+
+
+scripted_as(cross_entropy, stock_cross_entropy)
+scripted_as(linear_cross_entropy, _stock_linear)
+
+_REPLACEMENTS: dict[str, Any] = {"cross_entropy": cross_entropy}
+if _stock_linear is not None:
+    _REPLACEMENTS["linear_cross_entropy"] = linear_cross_entropy
+
+_lock = threading.Lock()
+_in_force: set["_Patch"] = set()
+_replaced: dict[str, Any] = {}
+
+
+class _Patch:
+    """torch's names are restored when the last patch ends, in whichever order they end."""
+
+    def __enter__(self) -> None:
+        with _lock:
+            _in_force.add(self)
+            for name, ours in _REPLACEMENTS.items():
+                if getattr(F, name) is not ours:
+                    _replaced[name] = getattr(F, name)
+                    setattr(F, name, ours)
+
+    def __exit__(self, *exception: object) -> None:
+        with _lock:
+            _in_force.discard(self)
+            while _replaced and not _in_force:
+                setattr(F, *_replaced.popitem())
+
+
+def patch_torch() -> _Patch:
+    """Sends `F.cross_entropy`, `F.linear_cross_entropy` and their modules to the fused losses.
+
+    It is in force from this call, in every thread. As a context manager, it is undone on exit.
+    Patches nest. A name that was imported from `torch.nn.functional` earlier stays torch's.
+    """
+    # The compiler lists torch's functions by name when it is first asked about one, and does not
+    # look inside them. Were ours on that list, compiled code would never reach the kernels.
+    with contextlib.suppress(RuntimeError):  # this Python has no compiler
+        torch.compile(stock_cross_entropy, backend="eager")
+    patch = _Patch()
+    patch.__enter__()
+    return patch
