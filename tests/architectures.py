@@ -47,13 +47,59 @@ LIMITS = {
     r".*(hidden_size.*|hidden_dim|d_model|n_embd|emb(ed|edding)?_(dim|size)|projection_dim)": 32,
     r"dim|.*_width|d_latents|num_latents|output_dim": 32,
     r"max_position_embeddings|n_positions|max_seq_len": 512,
+    r"(base|latent)_channels|num_filters|word_embed_proj_dim|.*_group_vocab": 32,
 }
 # Settings that must agree with those above.
 EXACT = {
     r"(mamba_n?(um)?_?heads|n_mamba_heads)": 4,
     r"mamba_d_ssm": 64,
+    r"mamba_(d_head|headdim)": 16,
     r"(mamba_)?n_groups": 1,
     r"(initializer_range|init_std)": 0.2,
+}
+# What some default configs leave as None, though their models need it.
+MISSING = {
+    "vocab_size": VOCABULARY,
+    "pad_token_id": 0,
+    "decoder_start_token_id": 0,
+    "head_dim": 16,
+    "num_key_value_heads": 2,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "attn_layer_indices": [1],
+    "layer_types": ["full_attention"] * 2,
+    "image_token_index": 120,
+    "image_token_id": 120,
+    "video_token_index": 120,
+    "video_token_id": 120,
+    "default_language": "en_XX",
+    "vocabulary_map": {
+        "<image>": 3,
+        "IMGIMGBZ": 110,
+        "IMGIMGCZ": 111,
+        "<|visual token 000001|>": 112,
+    },
+}
+# Settings that no rule above gets right, by model type.
+SPECIAL = {
+    "bailing_hybrid": {"head_dim": 8, "num_expert_group": 1},
+    "deepseek_v2": {"head_dim": 8},
+    "florence_vision": {"embed_dim": (32,) * 4, "depths": (1,) * 4},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "kosmos-2": {"latent_query_num": 2},
+    "mamba2": {"num_heads": 4},
+    "perceiver": {"max_position_embeddings": LENGTH},
+    "pp_formulanet_vision": {"initializer_range": 0.02},  # or float32 gradients are noise
+    # It seeds its own dropout from the clock.
+    "reformer": {
+        "axial_pos_embds": False,
+        "hash_seed": 0,
+        "hidden_dropout_prob": 0.0,
+        "local_attention_probs_dropout_prob": 0.0,
+    },
+    "xlstm": {"qk_dim_factor": 1.0, "hidden_size": 128, "embedding_dim": 128},
+    "zamba2": {"hybrid_layer_ids": [1], "attention_hidden_size": 64, "attention_head_dim": 32},
 }
 
 
@@ -81,6 +127,8 @@ def shrink(config, keep):
             shrink(value, keep)
         elif re.fullmatch(keep, name):
             continue
+        elif value is None and name in MISSING:
+            settings[name] = MISSING[name]
         elif exact is not None and type(value) is type(exact):
             settings[name] = exact
         elif limit is not None and type(value) is int:
@@ -88,8 +136,6 @@ def shrink(config, keep):
         elif re.fullmatch(r".*token_(id|index)|pad_index", name):
             if type(value) is int and value >= VOCABULARY:
                 settings[name] = VOCABULARY - 1 - value % 20
-            elif value is None and name in ("pad_token_id", "decoder_start_token_id"):
-                settings[name] = 0
         elif isinstance(value, (list, tuple)) and len(value) in depths and len(value) > 2:
             # One entry for each layer. Two kinds of layer are kept, if there are two.
             other = next((v for v in value if v != value[0]), value[0])
@@ -97,9 +143,12 @@ def shrink(config, keep):
         elif name == "rope_parameters" and value and "rope_type" in value:
             half = value.get("partial_rotary_factor", 1.0) < 1
             value["mrope_section"] = [2, 1, 1] if half else [2, 3, 3]
-    for name in ("pad_token_id", "decoder_start_token_id"):
+    for name in ("pad_token_id", "decoder_start_token_id", "vision_start_token_id"):
         if not hasattr(config, name):
             settings[name] = 0
+    if type(settings.get("patch_size")) is type(settings.get("image_size")) is int:
+        settings["image_size"] = min(settings["image_size"], 8 * settings["patch_size"])
+    settings.update(SPECIAL.get(config.model_type, {}))
     return config
 
 
@@ -146,18 +195,30 @@ def candidate_batches(model):
     def noise(*shape):
         return torch.randn(BATCH, *shape, generator=generator)
 
-    tokens = torch.randint(5, 100, (BATCH, LENGTH), generator=generator)
-    labels = torch.randint(5, 100, (BATCH, LENGTH), generator=generator)
+    tokens = torch.randint(5, 60, (BATCH, LENGTH), generator=generator)
+    labels = torch.randint(5, 60, (BATCH, LENGTH), generator=generator)
     labels[0, -2:] = -100
     text = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     side = setting(config, "image_size") or 32
     bins = setting(config, "num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim")
     frames = 2 * (setting(config, "max_source_positions") or 32)
     image = {"pixel_values": noise(3, side, side)}
+    video = {"pixel_values": noise(1, 3, side, side)}
     inputs = [
         text,
         text | image,
+        text | image | {"qformer_input_ids": tokens},
+        text | image | {"image_embeds_position_mask": (torch.arange(LENGTH) < 2).repeat(BATCH, 1)},
+        text | video | {"qformer_input_ids": tokens},
+        text | video | {"image_attention_mask": torch.ones(BATCH, LENGTH, 1)},
+        text | {"mm_token_type_ids": torch.zeros_like(tokens)},
+        text | {"bbox": torch.zeros(BATCH, LENGTH, 4)},
         image,
+        {
+            "flattened_patches": noise(
+                4, 2 + (setting(config, "patch_embed_hidden_size") or 0)
+            ).abs()
+        },
         {"input_features": noise(bins or 80, frames)},
         {"input_features": noise(64, bins or 80)},
         {"input_values": noise(4000)},
@@ -166,6 +227,12 @@ def candidate_batches(model):
         for given in inputs:
             if next(iter(given)) in takes:
                 yield given | extra | {"labels": labels}
+    channels = setting(getattr(config, "decoder_config", config), "num_channels")
+    if channels and "decoder_input_ids" in takes:
+        yield text | {
+            "decoder_input_ids": tokens[..., None].repeat(1, 1, channels),
+            "labels": labels.repeat(channels, 1),
+        }
     codebooks = setting(config, "num_codebooks")
     if codebooks:
         yield {
@@ -200,7 +267,7 @@ def build(name):
                 errors.append(ArithmeticError("the stock step is not finite"))
             except Exception as error:
                 errors.append(error)
-    raise LookupError(repr(errors[0]) if errors else "it takes none of our inputs")
+    raise LookupError(" ".join(dict.fromkeys(repr(error)[:160] for error in errors)))
 
 
 def difference(model, output, stock, expected):

@@ -151,6 +151,6 @@ def test_trl_uses_its_own_head_and_the_user_is_told_once(tmp_path, fuse):
     with warnings.catch_warnings(record=True) as caught, fusion_of() as fusion:
         warnings.simplefilter("always")
         trainer.train()
-    told = [str(each.message) for each in caught if "have no effect" in str(each.message)]
+    told = [str(each.message) for each in caught if "has no effect" in str(each.message)]
     assert len(told) == (0 if fusion else 1)  # an older trl calls the model's own loss
     assert all("trl's trainers" in message for message in told)

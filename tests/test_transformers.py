@@ -191,6 +191,22 @@ def test_all_but_the_loss_stays_as_it_was(tmp_path, fuse, kind):
         assert torch.equal(*texts)
 
 
+@pytest.mark.parametrize("kind", ["llama", "modernbert"])
+def test_the_fused_loss_keeps_no_float32_copy_of_the_logits(kind):
+    model, saved = fuse_loss(make_model(kind).bfloat16()), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        output = model(**make_batch())
+    assert output.loss.dtype == torch.float32
+    assert [x.dtype for x in saved if x.numel() == output.logits.numel()] == [torch.bfloat16]
+
+
+@both
+def test_the_causal_hook_on_a_masked_model_is_refused(fuse):
+    model = fuse(set_hook(make_model("modernbert")))
+    with pytest.raises(NotImplementedError, match="would shift its labels"):
+        model(**make_batch())
+
+
 def test_evaluation_without_logits():
     stock, batch = make_model("bart").eval(), make_batch()
     model = fuse_lm_head(copy.deepcopy(stock), evaluation=True)
@@ -243,7 +259,7 @@ def test_a_vocabulary_as_wide_as_the_hidden_states(kind):
 
 
 @both
-@pytest.mark.parametrize("kind", ["gemma2", "bert", "bart"])
+@pytest.mark.parametrize("kind", ["gemma2", "bert"])
 def test_a_fused_model_compiles_as_one_graph(fuse, kind):
     torch.compiler.reset()
     stock, batch = make_model(kind), make_batch() | {"use_cache": False}
@@ -251,6 +267,15 @@ def test_a_fused_model_compiles_as_one_graph(fuse, kind):
     model(**batch)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same_step(fuse, model, stock, batch)
+
+
+@both
+def test_a_fused_model_compiles_across_a_graph_break(fuse):
+    torch.compiler.reset()
+    stock = make_model("bart")
+    model = fuse(copy.deepcopy(stock))
+    model.lm_head.register_forward_hook(torch.compiler.disable(lambda *_: None))
+    assert_same_step(fuse, torch.compile(model, backend="eager"), stock, make_batch())
 
 
 def with_loss(loss):
@@ -289,6 +314,9 @@ FOLLOWED = {
     "factor for each class": lambda z, t: flat(z * RAMP, t),
     "shifted": lambda z, t: flat(z[..., :-1, :].contiguous(), t[:, 1:]),
     "masked": lambda z, t: F.cross_entropy(z[t > 50], t[t > 50]),
+    "bounded by the labels": lambda z, t: flat(
+        z[:, (t[0] < 0).long().sum() :], t[:, (t[0] < 0).long().sum() :]
+    ),
     "one sequence": lambda z, t: F.cross_entropy(z[1].unsqueeze(0).squeeze(), t[1]),
     "one position": lambda z, t: F.cross_entropy(z[0, -1], t[0, -1]),
     "fewer classes": lambda z, t: flat(z[..., :60], t.clamp(max=59)),
@@ -348,7 +376,7 @@ def test_a_loss_that_is_no_cross_entropy_is_refused(fuse):
 def test_a_classifier_has_no_head_to_fuse_but_a_loss():
     stock = make_model("bert", auto="AutoModelForTokenClassification", num_labels=7)
     model, batch = copy.deepcopy(stock), make_batch()
-    with pytest.raises(NotImplementedError, match=r"no language-model head\. Use fuse_loss"):
+    with pytest.raises(NotImplementedError, match=r"as wide as its vocabulary\. Use fuse_loss"):
         fuse_lm_head(model)
     assert type(model) is type(stock)
     batch["labels"] %= 7
@@ -375,7 +403,7 @@ def test_bad_arguments_change_nothing(fuse):
 
 
 def bypasses(caught):
-    return [str(each.message) for each in caught if "have no effect" in str(each.message)]
+    return [str(each.message) for each in caught if "has no effect" in str(each.message)]
 
 
 @both
@@ -387,6 +415,12 @@ def test_a_trainer_that_takes_the_labels_away_is_reported_once(tmp_path, fuse):
         make_trainer(model, tmp_path, label_smoothing_factor=0.1).train()
     (message,) = bypasses(caught)
     assert f"pass label_smoothing to {fuse.__name__}" in message
+
+
+def test_training_in_evaluation_mode_is_reported():
+    loss = fuse_lm_head(make_model("llama").eval())(**make_batch()).loss
+    with pytest.warns(UserWarning, match=r"evaluation mode\. Call model\.train"):
+        loss.backward()
 
 
 def test_a_compiled_model_without_labels_is_reported():

@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._compat import constant_under_dynamo
+
 NO_LABELS = (
     "it is called without labels, so the loss is computed outside it. Trainer does that when "
     "label_smoothing_factor or compute_loss_func is set; for smoothing, pass label_smoothing to "
     "{function} instead"
 )
+EVALUATING = "it is in evaluation mode. Call model.train(), or pass evaluation=True to {function}"
 NO_FORWARD = (
     "its backbone is run without its forward. trl's trainers do that, and use a head and a loss "
     "of their own"
@@ -57,20 +60,14 @@ class BypassWatch:
 
 def _warn(function: str, model_name: str, cause: str) -> None:
     warnings.warn(
-        f"{function} and its options have no effect on this training of {model_name}: "
+        f"{function} has no effect on this training of {model_name}: "
         f"{cause.format(function=function)}.",
         stacklevel=2,
     )
 
 
+@constant_under_dynamo
 def _warn_while_tracing(function: str, model_name: str, cause: str) -> bool:
+    """The compiler runs this once and leaves it out of the graph, which a warning would break."""
     _warn(function, model_name, cause)
     return True
-
-
-def allow_warning_while_tracing() -> None:
-    """The compiler then calls it once and leaves it out of the graph, which a warning would break.
-
-    Not a decorator, since that would load the compiler whenever this package is imported.
-    """
-    torch.compiler.assume_constant_result(_warn_while_tracing)

@@ -337,7 +337,7 @@ class LazyLogits:
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = function.__name__, kwargs or {}
-        self = _first_in([args, list(kwargs.values())])
+        self = _first_in([args, kwargs])
         if name in ("cross_entropy", "nll_loss"):
             logits, target, options = bind_loss(*args, **kwargs)
             if logits is self and self.form.normalized == (name == "nll_loss"):
@@ -377,20 +377,21 @@ def _takes_everything(index: Any) -> bool:
     return isinstance(index, slice) and index.start is index.stop is index.step is None
 
 
-def _first_in(values: Any) -> Any:
-    for value in values:
-        found = _first_in(value) if isinstance(value, (tuple, list)) else value
-        if isinstance(found, LazyLogits):
-            return found
-    return None
+def _first_in(value: Any) -> Any:
+    """The first stand-in within nested containers, or None."""
+    if isinstance(value, (dict, tuple, list)):
+        for item in value.values() if isinstance(value, dict) else value:
+            if (found := _first_in(item)) is not None:
+                return found
+    return value if isinstance(value, LazyLogits) else None
 
 
 def without_logits(output: Any) -> Any:
     """A model's output, with None in place of each stand-in."""
-    if isinstance(output, LazyLogits):
-        return None
-    if type(output) in (tuple, list):
-        return type(output)([without_logits(item) for item in output])
+    if _first_in(output) is None:
+        return output
     if isinstance(output, dict):
         return type(output)(**{name: without_logits(item) for name, item in output.items()})
-    return output
+    if isinstance(output, (tuple, list)):
+        return type(output)([without_logits(item) for item in output])
+    return None

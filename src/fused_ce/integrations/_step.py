@@ -2,10 +2,10 @@
 
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from .._logits.cross_entropy import cross_entropy
+from .._logits.scriptable import current_reduction
 
 KEEP_LOGITS = "Use fuse_loss(model) instead, which keeps the logits"
 LEAVE_UNFUSED = "Leave this model unfused"
@@ -53,7 +53,6 @@ def bind_loss(
     label_smoothing: float = 0.0,
 ) -> tuple[Any, Any, dict[str, Any]]:
     """Sorts the arguments of `F.cross_entropy` or `F.nll_loss` into input, target and options."""
-    if size_average is not None or reduce is not None:
-        reduction = torch.nn.NLLLoss(size_average=size_average, reduce=reduce).reduction
+    reduction = current_reduction(size_average, reduce, reduction)
     options = {"weight": weight, "ignore_index": ignore_index, "reduction": reduction}
     return input, target, {**options, "label_smoothing": label_smoothing}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._logits.cross_entropy import cross_entropy
 from . import _deferred
-from ._bypass import NO_LABELS, BypassWatch, allow_warning_while_tracing
+from ._bypass import EVALUATING, NO_LABELS, BypassWatch
 from ._labels import Labels, mark
 from ._lazy_logits import LazyLogits, without_logits
 from ._step import KEEP_LOGITS, LEAVE_UNFUSED, Step, refusal
@@ -142,7 +142,9 @@ def _check_model(model: Any, function: str, heads: list[Any] | None) -> None:
         advice = "Fuse it first, before accelerator.prepare or a trainer wraps it"
         raise refusal(function, kind, "its forward is already wrapped", advice)
     if heads is not None and not heads:
-        raise refusal(function, kind, "it has no language-model head", KEEP_LOGITS)
+        raise refusal(
+            function, kind, "it has no linear head as wide as its vocabulary", KEEP_LOGITS
+        )
     if any(not _deferred.is_deferring(h) and _deferred.is_wrapped(h) for h in heads or []):
         raise refusal(function, kind, "its head's forward is wrapped", KEEP_LOGITS)
 
@@ -185,6 +187,9 @@ def _new_step(model: Any) -> Step | None:
     step = Step(settings.function, type(model), options)
     hook = _hook_options(getattr(model, "_loss_function", None))
     if hook is not None:
+        if getattr(model, "loss_type", None) == "ForMaskedLM":
+            cause = "its loss_function is causal_lm_loss, which would shift its labels"
+            step.refuse(cause, f"Remove that, and give its options to {settings.function}")
         # Its options apply even if this model never calls its loss_function.
         step.options = step.merge({name: hook.get(name, 0.0) for name in options})
     if settings.function == "fuse_loss":
@@ -217,7 +222,6 @@ def _fused_class(base: Any) -> Any:
     from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
     expose_loss(base)
-    allow_warning_while_tracing()
     labels_at = list(inspect.signature(base.forward).parameters).index("labels") - 1
     get_loss_function = base.loss_function.fget  # torch 2.13 cannot trace this lookup
 
@@ -243,7 +247,7 @@ def _fused_class(base: Any) -> Any:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         labels = args[labels_at] if len(args) > labels_at else kwargs.get("labels")
         step = None if labels is None else _new_step(self)
-        if step is None and not self.training:
+        if labels is None and not self.training:
             return base.forward(self, *args, **kwargs)
         if self._fused_ce_watch is None:  # from an older pickle
             self._fused_ce_watch = BypassWatch("fuse_lm_head", base.__name__)
@@ -259,10 +263,10 @@ def _fused_class(base: Any) -> Any:
         finally:
             watch.in_forward = False
         if step is None:
-            watch.watch(output, NO_LABELS)
+            watch.watch(output, NO_LABELS if labels is None else EVALUATING)
         else:
             _check_reached(step, output)
-            if self.training:
+            if torch.is_grad_enabled():
                 watch.note_loss()
         return output
 
