@@ -61,17 +61,19 @@ def why_missing(name: str, device: torch.device) -> str | None:
     return native.load("cpu") if name == "cpu" else native.why_no_cuda(device.index)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Span:
-    """The autograd nodes that were made inside one `use_backend`, by their numbers."""
+    """One `use_backend`, and the autograd nodes that were made inside it, by their numbers."""
 
     backend: str
+    in_backward: bool
     begin: int
     end: int = sys.maxsize
+    listed: bool = False
 
 
 _thread = threading.local()
-_spans: collections.deque[_Span] = collections.deque(maxlen=1024)
+_spans: collections.deque[_Span] = collections.deque(maxlen=1024)  # those that saw a call
 
 
 def _check_name(name: str) -> None:
@@ -83,32 +85,39 @@ def _check_name(name: str) -> None:
 def use_backend(name: str) -> Iterator[None]:
     """Makes this thread's calls run on "cpu", "cuda", "triton" or "torch", or else raise."""
     _check_name(name)
-    before = getattr(_thread, "forced", None), getattr(_thread, "entered_at", None)
-    span, node = None, None
-    if not torch.compiler.is_compiling() and (node := _compat.running_node_number()) is None:
-        _spans.append(span := _Span(name, _compat.next_node_number()))
-    _thread.forced, _thread.entered_at = name, node
+    before, span = (getattr(_thread, "forced", None), getattr(_thread, "span", None)), None
+    if not torch.compiler.is_compiling():
+        span = _Span(name, _compat.running_node_number() is not None, _compat.next_node_number())
+    _thread.forced, _thread.span = name, span
     try:
         yield
     finally:
-        _thread.forced, _thread.entered_at = before
+        _thread.forced, _thread.span = before
         if span:
             span.end = _compat.next_node_number()
 
 
 def _forced(device: torch.device, obstacle: str | None) -> str | None:
+    forced = getattr(_thread, "forced", None)
+    if not torch.compiler.is_compiling() and (forced or _spans):
+        forced = _as_in_forward(forced, device, obstacle)
+    return forced or os.environ.get("FUSED_CE_BACKEND")
+
+
+def _as_in_forward(forced: str | None, device: torch.device, obstacle: str | None) -> str | None:
     """Checkpointing repeats a call during backward, maybe on another thread or after the `with`.
 
-    It must run as it did in forward, which the node that asks for it reveals.
+    The node that asks for the repeat reveals which `with` the call was first made in.
     """
-    forced = getattr(_thread, "forced", None)
-    node = None if torch.compiler.is_compiling() or not _spans else _compat.running_node_number()
-    if node is not None and getattr(_thread, "entered_at", None) is None:
-        forced = next((s.backend for s in reversed(_spans.copy()) if s.begin <= node < s.end), None)
-        # Threads number their nodes alike. A backend that would have raised was another thread's.
-        if forced not in (None, "torch") and (obstacle or why_missing(forced, device)):
-            forced = None
-    return forced or os.environ.get("FUSED_CE_BACKEND")
+    span, node = getattr(_thread, "span", None), _compat.running_node_number()
+    if node is None and span and not span.listed:
+        span.listed = True
+        _spans.append(span)
+    if node is None or (span and span.in_backward):
+        return forced
+    name = next((s.backend for s in reversed(_spans.copy()) if s.begin <= node < s.end), None)
+    # Threads number their nodes alike. A backend that would have raised was another thread's.
+    return None if name not in (None, "torch") and (obstacle or why_missing(name, device)) else name
 
 
 @functools.cache
