@@ -6,12 +6,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import fused_ce
-from fused_ce import cross_entropy, explain, use_backend
+from fused_ce import _compat, cross_entropy, explain, use_backend
 from fused_ce._kernels import choice as _backends
 from fused_ce._kernels import native
 
@@ -35,18 +36,24 @@ def python(*arguments, cwd=None, **environment):
         (X, T, {}, "cpu", "first choice"),
         (X.T, T, {"dim": 0, "softcap": 3.0}, "cpu", "first choice"),
         (X, X.softmax(1), {}, "cpu", "first choice"),
+        (X, T, {"reduction": "elementwise_mean"}, "cpu", "first choice"),
+        (X, T, {"label_smoothing": torch.tensor(0.1), "z_loss": 0.1}, "cpu", "first choice"),
+        (X, T, {"ignore_index": torch.tensor(3)}, "cpu", "first choice"),
+        (X[0], T[:1], {}, "cpu", "first choice"),
         (X.double(), T, {}, "torch", "float64"),
         (X[:0], T[:0], {}, "torch", "empty"),
         (X, X.clone().requires_grad_(), {}, "torch", "no gradient for the target"),
         (X.to("meta"), T.to("meta"), {}, "torch", "meta"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*deprecated")
 def test_explain_names_the_backend_that_runs(x, target, options, backend, words):
     explanation = explain(x, target, **options)
     assert explanation.backend == backend
     assert words in explanation.reason
-    with operators_run() as ran:
+    with operators_run() as ran, mock.patch.object(_compat, "stock_cross_entropy") as stock:
         cross_entropy(x, target, **options)
+    assert not stock.called
     assert set(ran) <= {"torch_forward"} if backend == "torch" else ran == ["cpu_forward"]
 
 
