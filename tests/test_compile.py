@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import fused_ce
@@ -49,6 +50,9 @@ CALLS = {
     "token stats": lambda x, t: sum(token_stats(x, t, softcap=5.0)),
     "divergence": lambda x, t: kl_div_with_logits(x, x.detach().flip(1), temperature=2.0),
     "learning teacher": lambda x, t: kl_div_with_logits(x, x.flip(1)),
+    "sample weights": lambda x, t: cross_entropy(x, t, dim=-1, sample_weight=x[..., 0].abs()),
+    "several targets": lambda x, t: token_stats(x, torch.stack([t, t.flip(0), t], -1)).log_prob,
+    "jensen-shannon": lambda x, t: kl_div_with_logits(x, x.flip(1), beta=0.3, mask=t >= 0),
     "transformers": lambda x, t: causal_lm_loss(x.bfloat16(), t, 9, num_items_in_batch=7),
 }
 
@@ -96,6 +100,90 @@ def test_the_linear_loss(device, reduction):
     for shape in ((2, 5, 6), (3, 7, 6)):
         x = torch.randn(shape, device=device)
         assert_compiled_matches(compiled, f, device, x, weight, bias, make_target(x, -1))
+
+
+def linear_stats(x, weight, target):
+    targets = torch.stack([target, target.flip(0)], -1)
+    stats = fused_ce.linear_token_stats(x, weight, targets, softcap=9.0)
+    return stats.log_prob.sum(-1) + stats.entropy * weight.requires_grad
+
+
+def linear_divergence(x, weight, target):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        options = {"beta": 0.5, "mask": target >= 0, "logits_dtype": torch.float32}
+        return fused_ce.linear_kl_div(x, weight, x.flip(0), weight, **options)
+
+
+@pytest.mark.parametrize(
+    ("f", "learns"), [(linear_stats, True), (linear_stats, False), (linear_divergence, True)]
+)
+@compiles_once
+def test_the_other_losses_from_hidden_states(device, f, learns):
+    compiled = torch.compile(f, fullgraph=True, dynamic=True)
+    weight = torch.randn(11, 6, device=device, requires_grad=learns)
+    for shape in ((2, 5, 6), (3, 7, 6)):
+        x = torch.randn(shape, device=device)
+        assert_compiled_matches(compiled, f, device, x, weight, make_target(x, -1))
+
+
+# Each takes (6, 9) logits, their targets, and a whole number from 5 up.
+VARYING = {
+    "denominator": lambda x, t, n: cross_entropy(x, t, denominator=n),
+    "ignore_index": lambda x, t, n: cross_entropy(x, t.clamp(min=0), ignore_index=n),
+    "hook": lambda x, t, n: causal_lm_loss(x[None], t[None], num_items_in_batch=n),
+    "linear": lambda x, t, n: linear_cross_entropy(x, x.T @ x, t, denominator=n, chunk_size=n),
+}
+# The same with a real number below 1.
+VARYING_REALS = {
+    "loss": lambda x, t, r: cross_entropy(
+        x, t, label_smoothing=r, logit_scale=r, softcap=9 * r, z_loss=r / 9, denominator=r
+    ),
+    "token stats": lambda x, t, r: token_stats(x, t, logit_scale=r).entropy,
+    "divergence": lambda x, t, r: kl_div_with_logits(x, x.flip(0), temperature=r, beta=r),
+    "linear divergence": lambda x, t, r: fused_ce.linear_kl_div(
+        x, x.cos(), x.flip(0), x.sin(), temperature=r, beta=r
+    ),
+}
+
+
+@pytest.mark.parametrize("name", VARYING | VARYING_REALS)
+def test_a_number_that_changes_between_steps(device, name):
+    f, x = (VARYING | VARYING_REALS)[name], make_logits((6, 9), device=device)
+    target = make_target(x)
+    counter = CompileCounterWithBackend("inductor" if name == "loss" else "aot_eager")
+    compiled = torch.compile(f, fullgraph=True, backend=counter)
+    for n in range(5, 15):
+        number = n if name in VARYING else n / 16
+        found, expected = (run(lambda x, g=g, n=number: g(x, target, n), x) for g in (compiled, f))
+        assert_close(found, expected)
+    assert counter.frame_count <= 3
+    with operators_run() as ran:
+        run(lambda x: compiled(x, target, number), x)
+    assert f"{device}_forward" in ran
+
+
+def test_logits_that_inductor_pads_are_not_copied(monkeypatch):
+    """On a GPU it pads an odd head's GEMM. Here its check of the device is lifted."""
+    from torch._inductor.fx_passes import pad_mm
+
+    monkeypatch.setattr(pad_mm, "check_device", lambda a, b: True)
+    monkeypatch.setattr("torch._inductor.fx_passes.pad_mm.has_triton", lambda: True, raising=False)
+    seen, profile = [], torch.profiler.profile(record_shapes=True)
+
+    def f(x, weight, target):
+        return cross_entropy(x @ weight.T, target)
+
+    x, weight = torch.randn(64, 32), torch.randn(1001, 32, requires_grad=True)
+    target = torch.randint(1001, (64,))
+    options = {"force_shape_pad": True, "fx_graph_cache": False}
+    compiled = torch.compile(f, fullgraph=True, options=options)
+    assert_compiled_matches(compiled, f, "cpu", x, weight, target)
+    with profile:
+        run(compiled, x, weight, target)
+    for event in profile.events():
+        if event.name.startswith("fused_ce::"):
+            seen.append(event.structured_input_strides[0])
+    assert seen == [[1004, 1]] * 2
 
 
 @pytest.mark.parametrize("variant", backends.params(["triton-interpreted", "triton-gpu"]))

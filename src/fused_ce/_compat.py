@@ -3,7 +3,6 @@
 A new torch may then make a call slower, but never wrong.
 """
 
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -22,7 +21,10 @@ WeightedLoss: Any = torch.nn.CrossEntropyLoss.__base__
 
 
 def _find(path: str) -> Any:
-    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch)
+    found = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)  # type: ignore[assignment]
+    return found
 
 
 _transforms_active = _find("_C._are_functorch_transforms_active")
@@ -91,8 +93,9 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 
 def root_of(tensor: Tensor) -> Tensor | None:
     """The tensor that this is a view of, or itself. None if that cannot be known."""
-    base = getattr(tensor, "_base", NotImplemented)
-    return None if base is NotImplemented else tensor if base is None else base
+    if not hasattr(tensor, "_base"):
+        return None
+    return tensor if tensor._base is None else tensor._base
 
 
 def tensors_on_storage(tensor: Tensor) -> int | None:

@@ -23,7 +23,7 @@ class Policy(NamedTuple):
 
 def _cuda_has_mixed_gemm(device: torch.device, dtype: torch.dtype) -> bool:
     if torch.version.hip:
-        return torch.backends.cuda.preferred_blas_library().name != "Ck"
+        return not str(torch.backends.cuda.preferred_blas_library()).endswith(".Ck")
     return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
 
 

@@ -37,13 +37,20 @@ def unfold(folded: Tensor, shape: tuple[int, ...], dim: int) -> Tensor:
 def fold_like(tensor: Tensor, dim: int, folded: Tensor) -> Tensor:
     """Folds a second tensor of the logits' shape so that the kernels can walk the two in step."""
     second = tensor.movedim(dim, -1).reshape(folded.shape)
-    adjacent = folded.dim() - (1 if folded.stride(-1) == 1 else 2)
-    # Its own gradient copies the order of its strides, so that order must leave no doubt.
-    clear = second.stride(-1) != 0 and all(
-        (second.stride(i) == 1) == (i == adjacent) or size == 1
-        for i, size in enumerate(second.shape)
-    )
-    return second if clear else torch.empty_like(folded, dtype=second.dtype).copy_(second)
+    adjacent = folded.dim() - (1 if folded.stride(-1) == 1 or folded.shape[-1] == 1 else 2)
+    # Its own gradient copies the order of its strides, as does the compiler, which would take a
+    # stride of 0 for the innermost. So that order must leave no doubt.
+    may_repeat = not torch.compiler.is_compiling()
+    for i, (size, stride) in enumerate(zip(second.shape, second.stride(), strict=True)):
+        if i == adjacent:
+            fits = stride == 1 or size == 1
+        elif i == second.dim() - 1:
+            fits = stride > 1
+        else:
+            fits = stride > 1 or size == 1 or (may_repeat and stride == 0)
+        if not fits:
+            return torch.empty_like(folded, dtype=second.dtype).copy_(second)
+    return second
 
 
 def overlaps_itself(tensor: Tensor) -> bool:

@@ -153,11 +153,6 @@ def check_options(
             )
 
 
-def _real(value: float | None, usual: float) -> float:
-    """The usual value as a constant, since the compiler may have made a symbol of it."""
-    return usual if value is None or value == usual else float(value)
-
-
 def make_options(
     task: int = CROSS_ENTROPY,
     *,
@@ -169,11 +164,11 @@ def make_options(
 ) -> Options:
     return Options(
         task,
-        ignore_index=-100 if ignore_index == -100 else int(ignore_index),
+        ignore_index=int(ignore_index),
         label_smoothing=float(label_smoothing) if label_smoothing > 0 else 0.0,
-        logit_scale=_real(logit_scale, 1.0),
-        softcap=_real(softcap, 0.0),
-        z_loss=_real(z_loss, 0.0),
+        logit_scale=float(logit_scale),
+        softcap=0.0 if softcap is None else float(softcap),
+        z_loss=float(z_loss),
     )
 
 
@@ -193,13 +188,13 @@ def divergence_options(
         raise ValueError(f"beta must be from 0 to 1, not {beta}")
     check_transform(logit_scale, softcap)
     check_transform(target_logit_scale, target_softcap, "target_")
-    temperature = _real(temperature, 1.0)
+    temperature = float(temperature)
     return Options(
         DIVERGENCE,
-        beta=1.0 if beta == 1 else _real(beta, 0.0),
-        logit_scale=_real(logit_scale, 1.0) / temperature,
+        beta=float(beta),
+        logit_scale=float(logit_scale) / temperature,
         softcap=0.0 if softcap is None else float(softcap) / temperature,
-        teacher_scale=_real(target_logit_scale, 1.0) / temperature,
+        teacher_scale=float(target_logit_scale) / temperature,
         teacher_softcap=0.0 if target_softcap is None else float(target_softcap) / temperature,
     )
 

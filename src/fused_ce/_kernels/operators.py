@@ -4,6 +4,7 @@ An operator returns its results. One that only wrote into its arguments would be
 selective checkpointing replays it, so the two `_into` forms are for work that is never replayed.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -92,6 +93,8 @@ def backward(
     backend: str, inputs: Inputs, options: Options, *, stats: Tensor, upstream: Tensor
 ) -> Tensor:
     """The gradient of the logits. `upstream` is 0-d, or shaped like the unreduced value."""
+    if torch.compiler.is_compiling():  # Inductor may pad the rows of what has any
+        stats, upstream = stats.flatten(), upstream.flatten() if upstream.dim() else upstream
     return _call(backend + "_backward", (*inputs, stats, upstream), options)
 
 
@@ -159,11 +162,20 @@ def compare_ranks(
     return _call("compare_ranks", (target, columns, terms, backend, group), options)
 
 
+def _constant_if_usual(value: Any) -> Any:
+    for usual in (0.0, 1.0) if isinstance(value, float) else (0, 1, 2, -100):
+        if value == usual:
+            return usual
+    return value
+
+
 def _call(name: str, arguments: tuple[Any, ...], options: Options) -> Any:
     if not torch.compiler.is_compiling():
         return OPERATORS[name](*arguments, *options)
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
+    # Under dynamic=True even a default is a symbol. A guard makes it a constant again.
+    options = Options(*[_constant_if_usual(value) for value in options])
     operator = getattr(torch.ops.fused_ce, name)
     if all(has_static_value(value) for value in options):
         return operator.default(*arguments, *options)
@@ -249,7 +261,7 @@ class _PythonOperators:
         gradient: Tensor | None,
     ) -> Results:
         logits = inputs.logits
-        positions = logits.shape[:-1].numel()
+        positions = math.prod(logits.shape[:-1])
         out = allocate_results(logits, positions, options.task, reduction, inputs.denominator)
         out = out._replace(gradient=gradient)
         if self.load:

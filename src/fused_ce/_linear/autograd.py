@@ -59,7 +59,7 @@ def _restore(ctx: Any) -> tuple[LinearInputs, LinearPlan, list[Any]]:
     return inputs, ctx.plan._replace(sample_weight=sample_weight, divisor=divisor), kept
 
 
-def _sums(found: LinearResults) -> tuple[Tensor | None, ...]:
+def _sums(found: LinearResults) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     return found.factor, found.hidden_sum, found.weight_sum, found.bias_sum
 
 
@@ -176,7 +176,7 @@ def _without_entropy(
 
 
 def _gradients(
-    inputs: LinearInputs, plan: LinearPlan, factor: Any, totals: list[Any]
+    inputs: LinearInputs, plan: LinearPlan, factor: Tensor, totals: list[Tensor | None]
 ) -> list[Tensor | None]:
     """May overwrite the totals."""
     gradients: list[Tensor | None] = []

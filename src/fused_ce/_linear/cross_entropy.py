@@ -90,11 +90,12 @@ def linear_cross_entropy(
             logits_dtype,
             kept=target.long() != ignore_index if by_row and len(outputs) == 1 else None,
         )
-        widened = weight is not None and logits_dtype != dtype
+        if weight is not None and logits_dtype != dtype:
+            weight = weight.to(logits_dtype)
         return cross_entropy(
             logits.unflatten(-1, outputs),
             target,
-            weight.to(logits_dtype) if widened else weight,  # type: ignore[union-attr]
+            weight,
             ignore_index=ignore_index,
             reduction=reduction,
             label_smoothing=label_smoothing,

@@ -1,5 +1,7 @@
 """Checks a linear head, and decides how its logits are to be made."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -99,7 +101,7 @@ def wanted_gradients(input: Tensor, weight: Tensor, bias: Tensor | None) -> tupl
 
 
 def flatten_positions(input: Tensor) -> Tensor:
-    return input.reshape(input.shape[:-1].numel(), input.shape[-1])
+    return input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
 
 
 def whole_logits(

@@ -1,6 +1,7 @@
 """The drop-in loss: routes each call, and follows the route."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -213,7 +214,7 @@ def _mean_divisor(inputs: Inputs, plan: Plan) -> float | Tensor:
     factors, ignore_index = inputs.sample_weight, plan.options.ignore_index
     if inputs.target is not None:
         return reference.mean_divisor(inputs.target, inputs.weight, factors, ignore_index)
-    return inputs.logits.shape[:-1].numel() if factors is None else factors.sum()
+    return math.prod(inputs.logits.shape[:-1]) if factors is None else factors.sum()
 
 
 def _composed(call: Call) -> Tensor:
@@ -250,4 +251,5 @@ def _sharded(call: Call) -> Tensor:
     # The shard's version counter is not the DTensor's, so it is never overwritten.
     left_out = ("input", "size_average", "reduce", "inplace_backward", "expected_grad")
     pairs = zip(Call._fields, call, strict=True)
-    return dtensor.cross_entropy(call.input, **{k: v for k, v in pairs if k not in left_out})
+    keywords: dict[str, Any] = {name: value for name, value in pairs if name not in left_out}
+    return dtensor.cross_entropy(call.input, **keywords)

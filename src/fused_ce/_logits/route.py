@@ -30,11 +30,10 @@ def route_for(
     if logits.numel() == 0:
         return Route(Path.COMPOSED, "torch", "the input is empty, so there is no kernel to run")
     obstacle = needs_plain_torch(logits, *operands, *constants)
-    for tensor in (logits, *operands):
-        floating = tensor is not None and tensor.is_floating_point()
+    for dtype in [tensor.dtype for tensor in (logits, *operands) if tensor is not None]:
         # The torch backend's operators work in float64 for logits in float64.
-        if floating and tensor.dtype not in KERNEL_DTYPES and logits.dtype != torch.float64:  # type: ignore[union-attr]
-            obstacle = f"the kernels do not take {tensor.dtype}"  # type: ignore[union-attr]
+        if dtype.is_floating_point and dtype not in KERNEL_DTYPES and logits.dtype != torch.float64:
+            obstacle = f"the kernels do not take {dtype}"
     if obstacle is None and needs_gradient(*constants):
         obstacle = "the kernels give no gradient for the target, weight or denominator"
     if obstacle is not None:

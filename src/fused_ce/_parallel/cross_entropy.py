@@ -1,5 +1,6 @@
 """Cross-entropy on logits whose classes are split over ranks."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -87,7 +88,7 @@ def _count_positions(input: Tensor, target: Tensor, dim: object) -> int:
     """The size of this rank's message, which has to be right even when an argument is not."""
     if not isinstance(dim, int) or not -input.dim() <= dim < input.dim():
         return target.numel()
-    return torch.Size(position_shape(input, dim % input.dim())).numel()
+    return math.prod(position_shape(input, dim % input.dim()))
 
 
 def sharded_cross_entropy(
