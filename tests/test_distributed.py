@@ -5,6 +5,7 @@ Starting ranks is slow, so each group of them stays up, and runs one `on_*` func
 
 import copy
 import datetime
+import functools
 import itertools
 import multiprocessing
 import os
@@ -21,6 +22,8 @@ from torch.testing import assert_close
 import fused_ce
 from fused_ce.distributed import vocab_parallel_cross_entropy, vocab_parallel_linear_cross_entropy
 
+from . import gpu_policy
+from . import test_keywords as keywords
 from .backends import operators_run
 from .oracle import (
     REDUCTIONS,
@@ -33,6 +36,7 @@ from .oracle import (
     make_weight,
     wide,
 )
+from .test_autograd_features import WRAPPERS
 from .test_linear import make_head
 
 pytestmark = pytest.mark.xdist_group("distributed")
@@ -109,9 +113,8 @@ def on_logits(split, backend, dtype):
         x, x64 = whole[..., mine].clone().requires_grad_(), wide(whole).requires_grad_()
         with fused_ce.use_backend(backend), operators_run() as ran:
             loss = vocab_parallel_cross_entropy(x, target, reduction=reduction, **where, **options)
-        assert ran == [f"{backend}_forward"] * (
-            backend != "torch" and mine.start < min(size, mine.stop)
-        )
+        assert ran.count(f"{backend}_forward") == (mine.start < min(size, mine.stop))
+        assert f"{backend}_merge" in ran
         options64 = {name: wide(value) for name, value in options.items()}
         expected = composed(x64[..., :size], target, dim=-1, reduction=reduction, **options64)
         assert loss.dtype == dtype
@@ -205,6 +208,119 @@ def on_linear(split, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_sharded_head(ranks, split, dtype):
     ranks(on_linear, split, dtype)
+
+
+def on_few_operations():
+    _, _, mine, where = my_share("even")
+    whole = make_logits((8, 10))
+    x, target = whole[:, mine].clone().requires_grad_(), make_target(whole)
+    with torch.autograd.profiler.profile() as profile:
+        vocab_parallel_cross_entropy(x, target, **where, **EXTRAS)
+
+    def is_ours(event):
+        """Called by our Python, and not from within another operation or a kernel."""
+        caller = event.cpu_parent
+        return caller is None or caller.name in ("ShardedFunction", "fused_ce::sharded_forward")
+
+    names = [event.name for event in profile.function_events if is_ours(event)]
+    assert 3 <= sum(name.startswith(("aten::", "fused_ce::cpu")) for name in names) <= 10, names
+
+
+def test_few_operations_surround_the_collective(ranks):
+    ranks(on_few_operations)
+
+
+def on_keywords():
+    """As test_keywords.py, for the two sharded losses and for DTensor."""
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+    size, rank = dist.get_world_size(), dist.get_rank()
+    mesh, width, target = init_device_mesh("cpu", (size,)), 6 // size, keywords.TARGET
+    where = {"vocab_start": rank * width, "vocab_size": 6}
+
+    def mine(x, dim):
+        """This rank's classes, such that every rank gets the whole gradient."""
+        x = x.view_as(x)
+        if x.requires_grad:
+            x.register_hook(
+                lambda gradient: dist.all_reduce(gradient := gradient.clone()) or gradient
+            )
+        return x.narrow(dim, rank * width, width)
+
+    def logits(x, dim=-1, **options):
+        return vocab_parallel_cross_entropy(mine(x, dim), target, dim=dim, **where, **options)
+
+    def linear(x, linear_bias=None, **options):
+        options["linear_bias"] = None if linear_bias is None else mine(linear_bias, 0)
+        weight = mine(keywords.WEIGHT, 0)
+        return vocab_parallel_linear_cross_entropy(x, weight, target, **where, **options)
+
+    def dtensor(x, dim=1, **options):
+        shard = DTensor.from_local(mine(x, dim), mesh, [Shard(dim)])
+        return fused_ce.cross_entropy(shard, target, dim=dim, **options).to_local()
+
+    for function, ours, stock in (
+        (vocab_parallel_cross_entropy, logits, functools.partial(keywords.loss64, dim=-1)),
+        (vocab_parallel_linear_cross_entropy, linear, keywords.linear64),
+        (fused_ce.cross_entropy, dtensor, keywords.loss64),
+    ):
+        # Other tests here show the effects of these.
+        elsewhere = {"group", "chunk_size", "inplace_backward", "expected_grad"}
+        for keyword in sorted(set(keywords.keywords_of(function)) - elsewhere):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "size_average")
+                keywords.assert_effect(ours, stock, keyword)
+
+    for hint in (False, True):
+        x = keywords.X[..., :width].clone().requires_grad_() * 1
+        before = x.detach().clone()
+        vocab_parallel_cross_entropy(x, target, inplace_backward=hint, **where).backward()
+        assert torch.equal(x, before) != hint
+
+
+def test_every_keyword_has_its_effect(ranks):
+    ranks(on_keywords)
+
+
+def on_autograd_features():
+    _, _, mine, where = my_share("even")
+    hidden, weight, _, target = make_head((8,), classes=10)
+    expected = torch.autograd.grad(composed(hidden @ weight.T, target).square(), weight)[0][mine]
+    for f in (
+        lambda w: vocab_parallel_cross_entropy(
+            hidden @ w.T, target, inplace_backward=True, **where
+        ),
+        lambda w: vocab_parallel_linear_cross_entropy(hidden, w, target, chunk_size=3, **where),
+    ):
+        compiled = {
+            "compiled": lambda g, w: torch.compile(g, fullgraph=True, backend="aot_eager")(w)
+        }
+        for name, wrapper in (WRAPPERS | compiled).items():
+            local = torch.nn.Parameter(weight.detach()[mine])
+            wrapper(lambda w, f=f: f(w).square(), local).backward()
+            assert_close(local.grad, expected, rtol=1e-4, atol=1e-5, msg=name)
+
+
+def test_checkpointing_hooks_and_the_compiler(ranks):
+    ranks(on_autograd_features)
+
+
+def on_gpu_policy(name):
+    _, _, mine, where = my_share("even")
+    hidden, weight, _, target = make_head((4,), classes=10)
+    with gpu_policy.policy(name):
+        on_linear("padded", torch.float16)
+        for call in (
+            lambda t: vocab_parallel_cross_entropy(hidden @ weight[mine].T, t, **where),
+            lambda t: vocab_parallel_linear_cross_entropy(hidden, weight[mine], t, **where),
+        ):
+            with pytest.raises(RuntimeError, match="differ"):
+                call(target.roll(dist.get_rank()))
+
+
+@pytest.mark.parametrize("name", ["gpu", "gpu capturing"])
+def test_the_branches_for_a_gpu(ranks, name):
+    ranks(on_gpu_policy, name)
 
 
 def on_numpy_chunk_size():

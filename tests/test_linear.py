@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import fused_ce
 from fused_ce import linear_cross_entropy
 
+from .gpu_policy import profiled
 from .oracle import (
     DTYPES,
     REDUCTIONS,
@@ -66,6 +67,41 @@ def test_options(backend, dtype, reduction):
     options |= {"denominator": 5} if reduction == "mean" else {}
     target = target.masked_fill(target == -100, 3)
     check_linear(hidden, weight, bias, target, reduction=reduction, ignore_index=3, **options)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_sample_weights_cost_no_gemm(backend, dtype, reduction):
+    hidden, weight, bias, target = make_head(dtype=dtype, device=backend.device)
+    factors = (3 * torch.rand_like(target.float())).masked_fill(target == -100, torch.nan)
+    options = {"class_weight": make_weight(77, hidden), "z_loss": 0.01, "reduction": reduction}
+    check_linear(hidden, weight, bias, target, sample_weight=factors, **options)
+    with profiled() as seen:
+        linear_cross_entropy(
+            hidden.float(), weight.float(), target, sample_weight=factors
+        ).backward()
+    assert len(seen.gemms) == 3
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_what_reaches_an_ignored_position_takes_no_part(backend, dtype):
+    hidden, weight, _, target = make_head(dtype=dtype, device=backend.device)
+    target[1] = -100
+    inputs64 = [wide(t).requires_grad_() for t in (hidden, weight)]
+    for losses, kept in (
+        (linear_cross_entropy(hidden, weight, target, reduction="none"), target >= 0),
+        (composed(F.linear(*inputs64), wide(target), dim=-1, reduction="none"), wide(target) >= 0),
+    ):
+        (losses.sum(1) / kept.sum(1)).nanmean().backward()
+    for tensor, tensor64 in zip((hidden, weight), inputs64, strict=True):
+        assert_relative_norm(tensor.grad, tensor64.grad, max(2e-5, 3 * torch.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_float16_weights_in_the_hundreds(backend, reduction):
+    hidden, weight, _, target = make_head(dtype=torch.float16, device=backend.device)
+    hidden, weight = (t.detach().requires_grad_() for t in (hidden / 400, weight * 400))
+    check_linear(hidden, weight, None, target, reduction=reduction)
 
 
 def test_a_real_vocabulary(real_kernel):
