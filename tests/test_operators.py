@@ -33,7 +33,8 @@ from .oracle import (
     make_weight,
     wide,
 )
-from .test_token_losses import check_divergence, check_token_stats
+from .test_divergence import check_divergence
+from .test_token_losses import check_token_stats
 
 
 def opcheck(name, call):

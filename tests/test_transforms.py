@@ -19,7 +19,7 @@ from fused_ce import cross_entropy, kl_div_with_logits, token_stats
 
 from .backends import operators_run
 from .oracle import composed, make_logits, make_probabilities, make_target, make_weight
-from .test_token_losses import divergence64
+from .test_divergence import divergence64
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 
