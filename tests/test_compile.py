@@ -102,6 +102,19 @@ def test_the_linear_loss(device, reduction):
         assert_compiled_matches(compiled, f, device, x, weight, bias, make_target(x, -1))
 
 
+def test_a_graph_break_inside_the_linear_loss(monkeypatch):
+    """Then forward is compiled as a frame of its own, and backward is not."""
+    from fused_ce._linear import autograd
+
+    monkeypatch.setattr(autograd, "_gradients", torch.compiler.disable(autograd._gradients))
+    x, weight = torch.randn(4, 6, requires_grad=True), torch.randn(9, 6)
+    target = make_target(x)
+    expected = torch.autograd.grad(3 * linear_cross_entropy(x, weight, target), x)
+    loss = 3 * torch.compile(linear_cross_entropy, backend="eager")(x, weight, target)
+    for _ in range(2):
+        assert_close(torch.autograd.grad(loss, x, retain_graph=True), expected)
+
+
 def linear_stats(x, weight, target):
     targets = torch.stack([target, target.flip(0)], -1)
     stats = fused_ce.linear_token_stats(x, weight, targets, softcap=9.0)

@@ -381,6 +381,14 @@ def on_subgroup():
         loss = vocab_parallel_cross_entropy(x.chunk(2, 1)[1 - rank], target, **where)
         assert_loss(loss, composed(wide(x), target))
 
+        def linear(hidden):
+            weight = torch.eye(10).chunk(2)[1 - rank]
+            return vocab_parallel_linear_cross_entropy(hidden, weight, target, **where)
+
+        x.requires_grad_()
+        for f in (linear, torch.compile(linear, fullgraph=True, backend="aot_eager")):
+            assert_close(*(torch.autograd.grad(y, x) for y in (f(x), composed(x, target))))
+
 
 def test_a_subgroup_with_shards_in_any_order(ranks):
     ranks(on_subgroup)

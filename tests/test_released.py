@@ -1,5 +1,8 @@
 """What users stored with each release opens, and gives that release's results."""
 
+import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -68,6 +71,24 @@ def test_a_model_with_a_fused_head(release):
     assert output.logits is None
     assert "cpu_forward" in " ".join(ran)
     assert_step(release, "model", output.loss, model.lm_head.weight)
+
+
+def test_functions_and_classes_that_a_pickled_module_may_hold(release):
+    """In a process that has not imported fused_ce, as unpickling then has to."""
+    program = f"""
+import torch
+names = torch.load({str(release / "names.pt")!r}, weights_only=False)
+import fused_ce
+public = vars(fused_ce.distributed) | vars(fused_ce)
+assert len(names) >= 12 and all(found is public[name] for name, found in names.items())
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert load(release, "explanation").backend == "cpu"
+
+
+def test_new_pickles_hold_only_public_names():
+    members = [x for name in fused_ce.__all__ if callable(x := getattr(fused_ce, name))]
+    assert b"fused_ce._" not in pickle.dumps(members)
 
 
 def test_a_benchmark_run(release):

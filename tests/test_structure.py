@@ -18,7 +18,7 @@ SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob
 TOOLS = ("_cli", "_bench", "__main__")
 # Each may import itself and what follows it.
 LAYERS = [
-    *("__main__", "_cli", "_bench", "__init__", "_token_losses", "_patch", "integrations"),
+    *("__main__", "_cli", "_bench", "__init__", "_pickles", "_patch", "integrations"),
     *("distributed", "_modules", "_linear", "_logits", "_parallel", "_options", "_kernels"),
     *("_inplace", "_autograd", "_layout", "_device", "_compat"),
 ]

@@ -1,6 +1,6 @@
 """A fused, drop-in cross-entropy loss for PyTorch."""
 
-from . import distributed, integrations
+from . import _pickles, distributed, integrations
 from ._kernels.choice import use_backend
 from ._linear.cross_entropy import linear_cross_entropy
 from ._linear.divergence import linear_kl_div
@@ -30,3 +30,5 @@ __all__ = [
     "token_stats",
     "use_backend",
 ]
+
+_pickles.fix_names()

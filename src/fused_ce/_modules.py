@@ -40,8 +40,6 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
     With `expected_grad="auto"`, it expects the upstream gradient that its last backward received.
     """
 
-    __module__ = "fused_ce"  # the name that pickles hold
-
     def __init__(
         self,
         weight: Tensor | None = None,
@@ -151,8 +149,6 @@ class LinearCrossEntropyLoss(_compat.WeightedLoss):
 
     The arguments and state-dict keys are those of `torch.nn.LinearCrossEntropyLoss`.
     """
-
-    __module__ = "fused_ce"  # the name that pickles hold
 
     def __init__(
         self,

@@ -143,4 +143,5 @@ def vocab_parallel_linear_cross_entropy(
         reduction=reduction,
         denominator=denominator,
         out_dtype=out_dtype,
+        group=group,
     )

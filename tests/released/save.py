@@ -11,6 +11,7 @@ import torch
 import transformers
 
 import fused_ce
+from fused_ce import distributed
 from fused_ce.integrations.transformers import causal_lm_loss, fuse_lm_head
 
 OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.5, "softcap": 6.0, "z_loss": 0.01}
@@ -45,6 +46,11 @@ def main(folder):
     stored = {"loss": loss, "linear": linear, "hook": hook, "model": model, "token_stats": stats}
     stored["state_dicts"] = {"loss": loss.state_dict(), "linear": linear.state_dict()}
     stored["results"] = {"inputs": (logits.detach(), hidden, target), **results}
+    stored["names"] = {
+        name: x for name in fused_ce.__all__ if callable(x := getattr(fused_ce, name))
+    }
+    stored["names"] |= {name: getattr(distributed, name) for name in distributed.__all__}
+    stored["explanation"] = fused_ce.explain(logits, target, dim=-1)
     folder.mkdir(exist_ok=True)
     for name, value in stored.items():
         torch.save(value, folder / f"{name}.pt")

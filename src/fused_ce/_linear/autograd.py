@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._autograd import differentiate, is_higher_order
-from .._compat import group_named
 from .._device import policy_for
 from .._kernels import operators, reference
 from .._kernels.arguments import (
@@ -39,6 +38,7 @@ class LinearPlan(NamedTuple):
     dtype: torch.dtype  # of the result
     sample_weight: Tensor | None = None  # 0 at ignored positions
     divisor: Tensor | None = None
+    group: "dist.ProcessGroup | None" = None  # the one that `chunking` names
 
 
 def _run(inputs: LinearInputs, plan: LinearPlan, **keywords: Any) -> LinearResults:
@@ -87,12 +87,11 @@ class LinearLossFunction(torch.autograd.Function):
         wanted = _NONE_WANTED if plan.reduction == "none" else plan.wanted
         found = _run(inputs, plan, wanted=wanted, upstream=plan.sample_weight)
         sums = _sums(found) if any(wanted) else ()
-        if torch.compiler.is_compiling():
-            _save(ctx, inputs, plan, sums)
-        else:
-            _save(ctx, inputs, plan, ())
-            # Not saved with the rest: the first backward scales them in place and gives them away.
-            ctx.sums = sums
+        # In eager mode the first backward scales them in place and gives them away, so a second
+        # must not find them among the saved tensors.
+        compiling = torch.compiler.is_compiling()
+        _save(ctx, inputs, plan, sums if compiling else ())
+        ctx.sums = () if compiling else sums
         return _reduce(found.value, plan).to(plan.dtype, copy=True)
 
     @staticmethod
@@ -102,8 +101,8 @@ class LinearLossFunction(torch.autograd.Function):
             exchange.refuse_higher_order()
         elif is_higher_order(upstream):
             return *_higher_order(inputs, plan, upstream), None, None
-        if not torch.compiler.is_compiling():
-            sums, ctx.sums = ctx.sums, ()
+        if not torch.compiler.is_compiling():  # though after a graph break, forward may be
+            sums, ctx.sums = ctx.sums or [x if x is None else x.clone() for x in sums], ()
         upstream, factors = upstream.to(statistics_dtype(plan.chunking.dtype)), plan.sample_weight
         if plan.reduction == "none":
             upstream = upstream if factors is None else upstream * factors
@@ -186,7 +185,7 @@ def _gradients(
             continue
         total, dtype = total.to(factor.dtype), getattr(inputs, name).dtype
         if name == "hidden" and plan.chunking.group is not None:
-            dist.all_reduce(total, group=group_named(plan.chunking.group))
+            dist.all_reduce(total, group=plan.group)
         if torch.compiler.is_compiling():
             gradients.append((total * factor).to(dtype))
         elif policy_for(total.device).asynchronous and total.dtype != dtype:

@@ -1,6 +1,7 @@
 """A linear layer and its cross-entropy, without holding the logits."""
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .._autograd import needs_gradient, needs_plain_torch
@@ -145,6 +146,7 @@ def chunked_cross_entropy(
     denominator: float | Tensor | None,
     out_dtype: torch.dtype | None,
     sample_weight: Tensor | None = None,
+    group: "dist.ProcessGroup | None" = None,
 ) -> Tensor:
     """From checked arguments."""
     indices, weight = flat(target, torch.int64), flat_if_given(weight, chunking.dtype)
@@ -161,6 +163,7 @@ def chunked_cross_entropy(
         loss_dtype(logits_dtype, is_autocast(input.device), out_dtype),
         sample_weight=factors,
         divisor=None if denominator is None else on_device(denominator, input),
+        group=group,
     )
     constants = {"target": indices, "weight": weight}
     hidden = flatten_positions(input)

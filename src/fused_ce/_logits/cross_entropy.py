@@ -194,7 +194,7 @@ def prepare(call: Call, backend: str) -> tuple[Inputs, Plan]:
         denominator=None if call.denominator is None else on_device(call.denominator, input),
     )
     plan = Plan(backend, options_of(call), call.reduction, _result_dtype(call))
-    if call.inplace_backward:
+    if call.inplace_backward and backend != "torch":
         plan = plan._replace(sharers=sharers_allowed(input, logits))
     guess = call.expected_grad
     # The compiler plans its own buffers, and torch operations gain nothing from the guess.

@@ -27,8 +27,6 @@ class FusedCrossEntropyFunction(torch.autograd.Function, metaclass=_TracedThroug
     `backward` returns one gradient for each of them, in that order.
     """
 
-    __module__ = "fused_ce"
-
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
         if cls is FusedCrossEntropyFunction and (

@@ -31,9 +31,6 @@ class TokenStats(NamedTuple):
     prediction: Tensor
 
 
-TokenStats.__module__ = "fused_ce"  # the name that pickles hold
-
-
 def from_rows(values: Tensor, prediction: Tensor, target: Tensor) -> TokenStats:
     """From K rows of log_prob, then entropy and logsumexp. `prediction` has the right shape."""
 
