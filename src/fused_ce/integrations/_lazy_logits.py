@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from .._device import is_autocast
 from .._linear.cross_entropy import linear_cross_entropy
 from ._step import KEEP_LOGITS, LEAVE_UNFUSED, Step, bind_loss
 
@@ -17,10 +18,8 @@ _OTHERS = ("reshape", "flatten", "transpose", "permute", "squeeze", "unsqueeze",
 
 def product_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which a matrix product would take this tensor, here and now."""
-    device = tensor.device.type
-    casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    if casts and tensor.dtype != torch.float64:
-        return torch.get_autocast_dtype(device)
+    if is_autocast(tensor.device) and tensor.dtype != torch.float64:
+        return torch.get_autocast_dtype(tensor.device.type)
     return tensor.dtype
 
 
@@ -313,9 +312,9 @@ class LazyLogits:
         form, weight = self.form, self.weight
         hidden, target = self.hidden.movedim(dim, -1), target.to(weight.device)
         bias = None if self.bias is None else self.bias.to(weight.dtype)
-        autocast = product_dtype(weight.new_empty(0, dtype=torch.float32)) != torch.float32
+        widened = is_autocast(weight.device) and form.dtype != torch.float64
         options = {
-            "out_dtype": None if autocast and form.dtype != torch.float64 else form.dtype,
+            "out_dtype": torch.float32 if widened else form.dtype,
             **self.step.merge(options),
         }
         options.update(logit_scale=form.scale * (form.cap or 1.0), softcap=form.cap)
@@ -327,7 +326,6 @@ class LazyLogits:
         else:  # autocast has changed since the head, or a hook has cast the head's output
             hidden, weight = hidden.to(form.gemm_dtype), weight.to(form.gemm_dtype)
             bias = None if bias is None else bias.to(form.gemm_dtype)
-            options["out_dtype"] = options["out_dtype"] or torch.float32
             with torch.autocast(weight.device.type, enabled=False):
                 loss = linear_cross_entropy(hidden, weight, target, linear_bias=bias, **options)
         return loss.to(form.device)

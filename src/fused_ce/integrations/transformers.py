@@ -208,7 +208,7 @@ def _check_reached(step: Step, output: Any) -> None:
     if isinstance(step, _deferred.HeadStep):
         step.refuse("its loss does not come from a plain linear head", KEEP_LOGITS)
     cause = "it calls no cross-entropy with its labels, or torch.compile hides the call"
-    step.refuse(cause, LEAVE_UNFUSED)
+    step.refuse(cause, f"{LEAVE_UNFUSED}, or compile only its layers")
 
 
 def _new_fused(base: Any) -> Any:
