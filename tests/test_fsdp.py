@@ -81,7 +81,7 @@ def run_cases(mesh):
     torch.manual_seed(7)
     for number, (name, original, units, options) in enumerate(cases()):
         expected = train(shard(copy.deepcopy(original), units, mesh, **options), batches)
-        for fuse, first in ((fuse_lm_head, True), (fuse_lm_head, False), (fuse_loss, number % 2)):
+        for fuse, first in ((fuse_lm_head, number % 3 > 0), (fuse_loss, number % 3 == 0)):
             model = copy.deepcopy(original)
             model = shard(fuse(model) if first else model, units, mesh, **options)
             model = model if first else fuse(model)

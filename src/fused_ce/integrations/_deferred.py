@@ -1,7 +1,6 @@
 """Makes a model's head return a stand-in for its logits, during one step."""
 
 import functools
-import types
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from ._lazy_logits import LazyLogits
 from ._step import KEEP_LOGITS, Step
+from ._subclass import change_class, subclass
 
 
 class HeadStep(Step):
@@ -19,7 +19,6 @@ class HeadStep(Step):
         self.grad_enabled = torch.is_grad_enabled()
         # An FSDP unit may free its weights as soon as it returns, which is before the loss.
         self.copies = any(_is_fsdp_unit(module) for module in holders)
-        self.deferred = False
 
     def defer(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> LazyLogits:
         if not torch.compiler.is_compiling() and type(weight) not in (Tensor, nn.Parameter):
@@ -29,11 +28,10 @@ class HeadStep(Step):
         if self.copies:
             hidden, weight = hidden.clone(), weight.clone()
             bias = None if bias is None else bias.clone()
-        self.deferred = True
         return LazyLogits.of(hidden, weight, bias, self)
 
     def reach(self) -> None:
-        self.reached = True
+        super().reach()
         # DeepSpeed ZeRO-3 notices a parameter that is read outside its module. From then on it
         # gathers it for the module that computes the loss, in forward and in backward.
         for head in self.heads:
@@ -118,8 +116,7 @@ class _DeferringProducts(TorchFunctionMode):
         name, kwargs, step = function.__name__, kwargs or {}, self.step
         # Gradients are off inside an autograd function, such as a quantised layer's.
         if name in ("linear", "matmul") and torch.is_grad_enabled() == step.grad_enabled:
-            operands = _bind_product(*args, **kwargs)
-            hidden, weight, bias = operands
+            hidden, weight, bias = _bind_product(*args, **kwargs)
             if isinstance(hidden, Tensor) and isinstance(weight, Tensor) and weight.dim() == 2:
                 weight = weight if name == "linear" else weight.t()
                 if weight.shape[0] == step.classes:
@@ -128,6 +125,7 @@ class _DeferringProducts(TorchFunctionMode):
 
 
 def _bind_product(input: Any, weight: Any = None, bias: Any = None, **others: Any) -> Any:
+    """With any other keyword, such as `out`, there is no weight, and so nothing is deferred."""
     return input, None if others else weight, bias
 
 
@@ -152,30 +150,6 @@ def _deferring_class(base: Any) -> Any:
     return subclass(
         base, _new_deferring, forward=functools.wraps(base.forward)(forward), fused_step=None
     )
-
-
-def subclass(base: Any, new: Any, **members: Any) -> Any:
-    """Under the same name, which checkpoints record. `new(base)` makes an empty instance."""
-    members["__reduce_ex__"] = lambda self, protocol: (new, (base,), self.__getstate__())
-    members["__module__"] = base.__module__
-    return type(base)(base.__name__, (base,), members)
-
-
-def is_wrapped(module: nn.Module) -> bool:
-    """Whether its forward was replaced in a way that a change of class cannot get under."""
-    forward = vars(module).get("forward")
-    if "_hf_hook" in vars(module):  # a device map
-        forward = vars(module).get("_old_forward")
-    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
-
-
-def change_class(module: nn.Module, new: Any) -> None:
-    """accelerate's hooks keep the bound forward, and put it on the module when they are removed."""
-    old = type(module).forward
-    module.__class__ = new
-    for name in ("forward", "_old_forward"):
-        if getattr(vars(module).get(name), "__func__", None) is old:
-            setattr(module, name, types.MethodType(new.forward, module))
 
 
 def is_deferring(head: nn.Module) -> bool:

@@ -56,7 +56,7 @@ class LazyLogits:
     weight: Tensor
     bias: Tensor | None
     form: _Form
-    step: Any  # a HeadStep
+    step: Step
 
     @staticmethod
     def of(hidden: Tensor, weight: Tensor, bias: Tensor | None, step: Step) -> "LazyLogits":
@@ -67,7 +67,6 @@ class LazyLogits:
         # After its own log_softmax a model calls no cross-entropy that fuse_loss could find.
         advice = LEAVE_UNFUSED if self.form.normalized else KEEP_LOGITS
         self.step.refuse(f"it applies {operation} to its logits", advice)
-        raise AssertionError
 
     def _check_current(self) -> None:
         if self.form.writes_seen != self.form.writes.count:

@@ -21,6 +21,9 @@ class Step:
         self.function, self.model_class, self.options = function, model_class, options
         self.reached = False
 
+    def reach(self) -> None:
+        self.reached = True
+
     def refuse(self, cause: str, advice: str) -> NoReturn:
         raise refusal(self.function, self.model_class, cause, advice)
 
@@ -38,7 +41,7 @@ class Step:
         return merged
 
     def cross_entropy(self, logits: Tensor, target: Tensor, **options: Any) -> Tensor:
-        self.reached = True
+        self.reach()
         return cross_entropy(logits, target, **self.merge(options))
 
 

@@ -15,6 +15,7 @@ from ._bypass import EVALUATING, NO_LABELS, BypassWatch
 from ._labels import Labels, mark
 from ._lazy_logits import LazyLogits, without_logits
 from ._step import KEEP_LOGITS, LEAVE_UNFUSED, Step, refusal
+from ._subclass import change_class, is_wrapped, subclass
 from ._tracing import expose_loss
 
 __all__ = ["causal_lm_loss", "fuse_lm_head", "fuse_loss"]
@@ -109,7 +110,7 @@ def _fuse(model: Any, settings: _Settings) -> Any:
     for kind in {type(module) for module in inner.modules()}:  # any of them may compute the loss
         expose_loss(kind)
     if not hasattr(type(inner), "_fused_ce_settings"):
-        _deferred.change_class(inner, _fused_class(inner.__class__))
+        change_class(inner, _fused_class(inner.__class__))
     inner._fused_ce_settings = settings
     if inner._fused_ce_watch is None:
         inner._fused_ce_watch = BypassWatch(settings.function, type(inner).__name__)
@@ -138,14 +139,14 @@ def _check_model(model: Any, function: str, heads: list[Any] | None) -> None:
     if "labels" not in inspect.signature(kind.forward).parameters:
         advice = "Compute the loss yourself, with fused_ce.cross_entropy"
         raise refusal(function, kind, "its forward takes no labels", advice)
-    if not hasattr(kind, "_fused_ce_settings") and _deferred.is_wrapped(model):
+    if not hasattr(kind, "_fused_ce_settings") and is_wrapped(model):
         advice = "Fuse it first, before accelerator.prepare or a trainer wraps it"
         raise refusal(function, kind, "its forward is already wrapped", advice)
     if heads is not None and not heads:
         raise refusal(
             function, kind, "it has no linear head as wide as its vocabulary", KEEP_LOGITS
         )
-    if any(not _deferred.is_deferring(h) and _deferred.is_wrapped(h) for h in heads or []):
+    if any(not _deferred.is_deferring(h) and is_wrapped(h) for h in heads or []):
         raise refusal(function, kind, "its head's forward is wrapped", KEEP_LOGITS)
 
 
@@ -278,7 +279,7 @@ def _fused_class(base: Any) -> Any:
 
     # Trainer chooses its dataset's columns by this signature.
     forward.__signature__ = inspect.signature(base.forward)  # type: ignore[attr-defined]
-    return _deferred.subclass(
+    return subclass(
         base,
         _new_fused,
         forward=forward,
