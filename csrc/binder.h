@@ -7,7 +7,9 @@
 
 #include <initializer_list>
 #include <optional>
+#include <utility>
 
+#include "messages.h"
 #include "problem.h"
 
 namespace fused_ce {
@@ -16,7 +18,7 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using MaybeTensor = std::optional<Tensor>;
 
-// These four mirror src/fused_ce/_kernels/operators.py.
+// These four mirror src/fused_ce/_kernels/arguments.py.
 enum Task : int64_t { kCrossEntropyTask, kTokenStatsTask, kDivergenceTask };
 enum class Reduction : int64_t { kMean, kSum, kNone };
 
@@ -35,21 +37,94 @@ struct Outputs {
   MaybeTensor mean_divisor, prediction;
 };
 
+// Checks and allocates tensors on the device of a call's first tensor.
+class Beside {
+ public:
+  explicit Beside(const Tensor& first) : first_(first), device_(device_of(first)) {}
+
+  bool holds(const Tensor& tensor) const { return device_of(tensor) == device_; }
+
+  template <class T>
+  T* flat(const Tensor& tensor, int64_t count, const char* name) const {
+    const ScalarType dtype = std::is_same_v<T, float> ? ScalarType::Float : ScalarType::Long;
+    STD_TORCH_CHECK(tensor.scalar_type() == dtype && tensor.numel() == count &&
+                        tensor.is_contiguous() && holds(tensor),
+                    "fused_ce: ", name, " must be ", count, " contiguous ",
+                    std::is_same_v<T, float> ? "float32" : "int64", " values beside the logits");
+    return static_cast<T*>(const_cast<void*>(tensor.const_data_ptr()));
+  }
+
+  template <class T>
+  T* flat(const MaybeTensor& tensor, int64_t count, const char* name) const {
+    return tensor ? flat<T>(*tensor, count, name) : nullptr;
+  }
+
+  // Of up to two dimensions. Not by new_empty, whose boxed call would show in a small batch's time.
+  template <class T>
+  Tensor allocate(T*& data, std::initializer_list<int64_t> sizes) const {
+    const int64_t strides[] = {sizes.size() == 2 ? sizes.begin()[1] : 1, 1};
+    const int32_t dtype =
+        std::is_same_v<T, float> ? aoti_torch_dtype_float32() : aoti_torch_dtype_int64();
+    int32_t device_type;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(first_.get(), &device_type));
+    AtenTensorHandle handle;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.begin(), strides, dtype,
+                                                    device_type, device_, &handle));
+    const Tensor tensor(handle);
+    data = static_cast<T*>(tensor.mutable_data_ptr());
+    return tensor;
+  }
+
+ private:
+  const Tensor& first_;
+  int device_;
+
+  static int device_of(const Tensor& tensor) {
+    return tensor.is_cpu() ? -1 : tensor.get_device_index();
+  }
+};
+
 // Checks every tensor against the logits, so that no operator call reaches out of bounds.
 class Binder {
  public:
   Problem problem = {};
 
   Binder(const Inputs& in, const Options& options)
-      : logits_(in.logits), device_(device_of(in.logits)) {
-    Problem& p = problem;
+      : logits_(in.logits), beside_(in.logits), options_(options) {
     bind_logits();
-    bind_options(options, in.soft_target.has_value());
-    if (in.soft_target) p.soft_target = like_logits(*in.soft_target, "soft_target");
-    p.target = flat<int64_t>(in.target, p.positions, "target");
-    p.weight = flat<float>(in.weight, p.total_classes, "weight");
-    p.sample_weight = flat<float>(in.sample_weight, p.positions, "sample_weight");
-    p.denominator = flat<float>(in.denominator, 1, "denominator");
+    if (in.soft_target) problem.soft_target = like_logits(*in.soft_target, "soft_target");
+    bind_rest(in, options.total_classes ? options.total_classes : problem.classes);
+  }
+
+  // For a merge, which has the ranks' messages in the place of logits, and no columns.
+  Binder(const Inputs& in, const Options& options, Messages& messages)
+      : logits_(in.logits), beside_(in.logits), options_(options) {
+    Problem& p = problem;
+    STD_TORCH_CHECK(options.task == kCrossEntropyTask, "fused_ce: only cross-entropy is merged");
+    p.outer = 1;
+    p.positions = p.inner = in.target->numel();
+    STD_TORCH_CHECK(p.positions > 0, "fused_ce: target must not be empty");
+    const auto sizes = logits_.sizes();
+    const int64_t bare = stat_rows() * p.positions;
+    STD_TORCH_CHECK(sizes.size() == 2 && sizes[0] > 0 && sizes[0] <= INT32_MAX &&
+                        (sizes[1] == bare || sizes[1] == kHeaderFloats + bare),
+                    "fused_ce: messages must be a row for each rank, with ", bare, " statistics");
+    messages = {beside_.flat<float>(logits_, logits_.numel(), "messages"), sizes[1], int(sizes[0]),
+                sizes[1] > bare};
+    STD_TORCH_CHECK(!messages.have_headers || reinterpret_cast<uintptr_t>(messages.data) % 8 == 0,
+                    "fused_ce: messages must be aligned for their int64 headers");
+    const int64_t any_size = in.weight ? in.weight->numel() : INT64_MAX;
+    bind_rest(in, options.total_classes ? options.total_classes : any_size);
+  }
+
+  // A divergence has the same value with the two sides exchanged, and 1 - beta.
+  void swap_roles() {
+    std::swap(problem.logits, problem.soft_target);
+    std::swap(problem.stats, problem.teacher_stats);
+    std::swap(options_.logit_scale, options_.teacher_scale);
+    std::swap(options_.softcap, options_.teacher_softcap);
+    options_.beta = 1 - options_.beta;
+    bind_options();
   }
 
   void bind_gradient(const Tensor& gradient, const Tensor& upstream) {
@@ -60,12 +135,12 @@ class Binder {
     p.gradient.data = gradient.mutable_data_ptr();
     p.upstream_stride = upstream.dim() > 0;
     const int64_t count = is_token() ? 3 * p.positions : p.upstream_stride ? p.positions : 1;
-    p.upstream = flat<float>(upstream, count, "upstream");
+    p.upstream = beside_.flat<float>(upstream, count, "upstream");
   }
 
   void bind_saved(const Tensor& stats, const MaybeTensor& expected_upstream) {
-    problem.stats = flat<float>(stats, stat_rows() * problem.positions, "stats");
-    problem.expected_upstream = flat<float>(expected_upstream, 1, "expected_upstream");
+    bind_stats(beside_.flat<float>(stats, stat_rows() * problem.positions, "stats"));
+    problem.expected_upstream = beside_.flat<float>(expected_upstream, 1, "expected_upstream");
   }
 
   Outputs allocate_outputs(Reduction reduction) {
@@ -73,28 +148,31 @@ class Binder {
     const bool reduces = reduction != Reduction::kNone;
     const bool counts = reduction == Reduction::kMean && !p.denominator;
     STD_TORCH_CHECK(
-        !p.gradient.data || (task_ == kCrossEntropyTask && !counts),
+        !p.gradient.data || (options_.task == kCrossEntropyTask && !counts),
         "fused_ce: forward writes a gradient only for cross-entropy with a known divisor");
     STD_TORCH_CHECK(!(is_token() && reduces), "fused_ce: token statistics have no reduction");
-    return {reduces      ? allocate(p.total, {})
-            : is_token() ? allocate(p.values, {3, p.positions})
-                         : allocate(p.values, {p.positions}),
-            allocate(p.stats, {stat_rows(), p.positions}),
-            counts ? MaybeTensor(allocate(p.mean_divisor, {})) : std::nullopt,
-            is_token() ? MaybeTensor(allocate(p.prediction, {p.positions})) : std::nullopt};
+    const Tensor stats = beside_.allocate(p.stats, {stat_rows(), p.positions});
+    bind_stats(p.stats);
+    return {reduces      ? beside_.allocate(p.total, {})
+            : is_token() ? beside_.allocate(p.values, {3, p.positions})
+                         : beside_.allocate(p.values, {p.positions}),
+            stats, counts ? MaybeTensor(beside_.allocate(p.mean_divisor, {})) : std::nullopt,
+            is_token() ? MaybeTensor(beside_.allocate(p.prediction, {p.positions})) : std::nullopt};
   }
 
  private:
   static constexpr int64_t kMaxClasses = 1 << 30;  // leaves room to step past the end in an int
   const Tensor& logits_;
-  int device_;
-  int64_t task_;
+  Beside beside_;
+  Options options_;
 
-  bool is_token() const { return task_ == kTokenStatsTask; }
-  int64_t stat_rows() const { return task_ == kDivergenceTask ? 6 : 4; }
+  bool is_token() const { return options_.task == kTokenStatsTask; }
+  bool is_divergence() const { return options_.task == kDivergenceTask; }
+  int64_t stat_rows() const { return is_divergence() ? 6 : 4; }
 
-  static int device_of(const Tensor& tensor) {
-    return tensor.is_cpu() ? -1 : tensor.get_device_index();
+  void bind_stats(float* stats) {
+    problem.stats = stats;
+    if (is_divergence()) problem.teacher_stats = stats + 3 * problem.positions;
   }
 
   void bind_logits() {
@@ -114,59 +192,54 @@ class Binder {
                     "fused_ce: classes or positions must be adjacent in memory");
   }
 
-  void bind_options(const Options& o, bool soft) {
+  void bind_rest(const Inputs& in, int64_t total_classes) {
     Problem& p = problem;
-    task_ = o.task;
-    p.ignore_index = o.ignore_index;
-    p.class_offset = o.class_offset;
-    p.total_classes = o.total_classes ? o.total_classes : p.classes;
+    p.total_classes = total_classes;
+    p.class_offset = p.classes ? options_.class_offset : 0;
     STD_TORCH_CHECK(p.class_offset >= 0 && p.class_offset + p.classes <= p.total_classes,
                     "fused_ce: the logits' columns must lie inside the vocabulary");
-    const bool capped = o.softcap > 0;
-    const double gain = capped ? o.softcap : o.logit_scale;
+    STD_TORCH_CHECK(in.soft_target || !is_divergence(), "fused_ce: KL needs the teacher's logits");
+    STD_TORCH_CHECK(options_.beta >= 0 && options_.beta <= 1, "fused_ce: beta must be from 0 to 1");
+    bind_options();
+    p.target = beside_.flat<int64_t>(in.target, p.positions, "target");
+    p.weight = beside_.flat<float>(in.weight, p.total_classes, "weight");
+    p.sample_weight = beside_.flat<float>(in.sample_weight, p.positions, "sample_weight");
+    p.denominator = beside_.flat<float>(in.denominator, 1, "denominator");
+  }
+
+  // One side's logit, as gain * u.
+  struct Transform {
+    double gain, tanh_scale;
+
+    Transform(double scale, double softcap)
+        : gain(softcap > 0 ? softcap : scale), tanh_scale(softcap > 0 ? scale / softcap : 0) {}
+  };
+
+  void bind_options() {
+    constexpr double kLog2OfE = 1.4426950408889634;
+    Problem& p = problem;
+    const Options& o = options_;
+    const Transform own(o.logit_scale, o.softcap), teacher(o.teacher_scale, o.teacher_softcap);
+    p.ignore_index = o.ignore_index;
     p.scale = float(o.logit_scale);
-    p.gain = float(gain);
-    p.tanh_scale = float(capped ? o.logit_scale / o.softcap : 0);
-    p.gain_log2e = float(gain * 1.4426950408889634);
+    p.gain = float(own.gain);
+    p.tanh_scale = float(own.tanh_scale);
+    p.gain_log2e = float(own.gain * kLog2OfE);
+    p.max_lag = float(1 / own.gain);
+    p.teacher_tanh_scale = float(teacher.tanh_scale);
+    p.teacher_gain_log2e = float(teacher.gain * kLog2OfE);
+    p.teacher_max_lag = float(1 / teacher.gain);
+    p.gain_ratio = float(teacher.gain / own.gain);
+    p.beta = float(o.beta);
+    p.one_minus_beta = float(1 - o.beta);
     p.confidence = float(1 - o.label_smoothing);
     p.smoothing_per_class = float(o.label_smoothing / double(p.total_classes));
     p.z_loss = float(o.z_loss);
-    p.kind = o.task == kTokenStatsTask                 ? Kind::kToken
-             : o.task == kDivergenceTask               ? Kind::kDivergence
-             : soft || o.label_smoothing > 0 || capped ? Kind::kGeneral
-                                                       : Kind::kPlain;
-    STD_TORCH_CHECK(soft || o.task != kDivergenceTask, "fused_ce: KL needs the teacher's logits");
-  }
-
-  template <class T>
-  T* flat(const Tensor& tensor, int64_t count, const char* name) const {
-    const ScalarType dtype = std::is_same_v<T, float> ? ScalarType::Float : ScalarType::Long;
-    STD_TORCH_CHECK(tensor.scalar_type() == dtype && tensor.numel() == count &&
-                        tensor.is_contiguous() && device_of(tensor) == device_,
-                    "fused_ce: ", name, " must be ", count, " contiguous ",
-                    std::is_same_v<T, float> ? "float32" : "int64", " values beside the logits");
-    return static_cast<T*>(const_cast<void*>(tensor.const_data_ptr()));
-  }
-
-  template <class T>
-  T* flat(const MaybeTensor& tensor, int64_t count, const char* name) const {
-    return tensor ? flat<T>(*tensor, count, name) : nullptr;
-  }
-
-  // Of up to two dimensions. Not by new_empty, whose boxed call would show in a small batch's time.
-  template <class T>
-  Tensor allocate(T*& data, std::initializer_list<int64_t> sizes) const {
-    const int64_t strides[] = {sizes.size() == 2 ? sizes.begin()[1] : 1, 1};
-    const int32_t dtype =
-        std::is_same_v<T, float> ? aoti_torch_dtype_float32() : aoti_torch_dtype_int64();
-    int32_t device_type;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(logits_.get(), &device_type));
-    AtenTensorHandle handle;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.begin(), strides, dtype,
-                                                    device_type, device_, &handle));
-    const Tensor tensor(handle);
-    data = static_cast<T*>(tensor.mutable_data_ptr());
-    return tensor;
+    const bool general = p.soft_target.data || o.label_smoothing > 0 || o.softcap > 0;
+    p.kind = is_token()        ? Kind::kToken
+             : is_divergence() ? (o.beta == 0 ? Kind::kDivergence : Kind::kMixture)
+             : general         ? Kind::kGeneral
+                               : Kind::kPlain;
   }
 
   // The stride of a dimension of size 1 means nothing, so it is given a harmless value.
@@ -186,7 +259,7 @@ class Binder {
   }
 
   Operand like_logits(const Tensor& tensor, const char* name) const {
-    STD_TORCH_CHECK(tensor.sizes().equals(logits_.sizes()) && device_of(tensor) == device_,
+    STD_TORCH_CHECK(tensor.sizes().equals(logits_.sizes()) && beside_.holds(tensor),
                     "fused_ce: ", name, " must have the logits' shape and device");
     const Operand operand = describe(tensor);
     STD_TORCH_CHECK(

@@ -3,14 +3,24 @@
 
 #include <torch/csrc/stable/library.h>
 
+#include <algorithm>
 #include <string>
 #include <tuple>
+#include <vector>
 
 #include "binder.h"
 
 namespace fused_ce {
 
-// Backend has `static void forward(const Problem&, const Tensor& logits)`, and `backward` alike.
+// The first of a mixture's two reads, which writes only the statistics.
+inline Problem normalisers_of(Problem p) {
+  p.kind = Kind::kDivergence;
+  p.values = p.total = p.mean_divisor = nullptr;
+  return p;
+}
+
+// Backend has static `forward`, `backward`, `pack` and `merge`. Their last argument is a tensor on
+// the device to run on.
 template <class Backend, class... Option>
 struct OperatorsWith {
   using Results = std::tuple<Tensor, Tensor, MaybeTensor, MaybeTensor, MaybeTensor>;
@@ -18,10 +28,14 @@ struct OperatorsWith {
   static Results forward(Tensor logits, MaybeTensor target, MaybeTensor soft_target,
                          MaybeTensor weight, MaybeTensor sample_weight, MaybeTensor denominator,
                          int64_t reduction, MaybeTensor upstream, Option... options) {
-    Binder b({logits, target, soft_target, weight, sample_weight, denominator}, {options...});
+    const Options chosen = {options...};
+    Binder b({logits, target, soft_target, weight, sample_weight, denominator}, chosen);
     const MaybeTensor gradient = upstream ? MaybeTensor(empty_like(logits)) : std::nullopt;
     if (gradient) b.bind_gradient(*gradient, *upstream);
     const Outputs out = b.allocate_outputs(Reduction(reduction));
+    // Reverse KL becomes forward KL, and a mixture is measured from the side that it is nearer to.
+    if (chosen.task == kDivergenceTask && chosen.beta > 0.5) b.swap_roles();
+    if (b.problem.kind == Kind::kMixture) Backend::forward(normalisers_of(b.problem), logits);
     Backend::forward(b.problem, logits);
     return {out.value, out.stats, out.mean_divisor, out.prediction, gradient};
   }
@@ -56,6 +70,33 @@ struct OperatorsWith {
     b.bind_saved(stats, expected_upstream);
     Backend::backward(b.problem, logits);
   }
+
+  static Tensor pack(Tensor stats, Tensor target, std::vector<int64_t> header) {
+    STD_TORCH_CHECK(header.size() == kTargetsWord, "fused_ce: a header is given as five words");
+    const Beside beside(stats);
+    Packing packing = {};
+    std::copy(header.begin(), header.end(), packing.words);
+    packing.targets = target.numel();
+    packing.target = beside.flat<int64_t>(target, packing.targets, "target");
+    packing.floats = stats.numel();
+    packing.stats = beside.flat<float>(stats, packing.floats, "stats");
+    const Tensor message = beside.allocate(packing.message, {kHeaderFloats + packing.floats});
+    Backend::pack(packing, stats);
+    return message;
+  }
+
+  static std::tuple<Tensor, Tensor, MaybeTensor> merge(Tensor gathered, Tensor target,
+                                                       MaybeTensor weight,
+                                                       MaybeTensor sample_weight,
+                                                       MaybeTensor denominator, int64_t reduction,
+                                                       Option... options) {
+    Messages messages;
+    Binder b({gathered, target, std::nullopt, weight, sample_weight, denominator}, {options...},
+             messages);
+    const Outputs out = b.allocate_outputs(Reduction(reduction));
+    Backend::merge(b.problem, messages, gathered);
+    return {out.value, out.stats, out.mean_divisor};
+  }
 };
 
 // The types of Options' fields.
@@ -69,6 +110,8 @@ void register_operators(Library& m, const std::string& backend) {
   m.impl((backend + "_forward_into").c_str(), TORCH_BOX(&Operators<Backend>::forward_into));
   m.impl((backend + "_backward").c_str(), TORCH_BOX(&Operators<Backend>::backward));
   m.impl((backend + "_backward_into").c_str(), TORCH_BOX(&Operators<Backend>::backward_into));
+  m.impl((backend + "_pack").c_str(), TORCH_BOX(&Operators<Backend>::pack));
+  m.impl((backend + "_merge").c_str(), TORCH_BOX(&Operators<Backend>::merge));
 }
 
 }  // namespace fused_ce

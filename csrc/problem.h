@@ -33,7 +33,8 @@ enum class Kind {
   kPlain,       // cross-entropy with index targets
   kGeneral,     // the same plus any of smoothing, probability targets and a soft cap
   kToken,       // log-likelihood, entropy, logsumexp and prediction
-  kDivergence,  // KL against a second set of logits
+  kDivergence,  // KL(teacher || student), from two sets of logits
+  kMixture,     // each side's KL from their mixture, given the normalisers that kDivergence saved
 };
 
 // An (outer, inner, classes) tensor. Position i is (i / inner, i % inner). Strides count elements.
@@ -63,12 +64,19 @@ struct Problem {
   float gain_log2e;                       // gain * log2(e)
   float confidence, smoothing_per_class;  // 1 - smoothing, and smoothing / total_classes
   float z_loss;
+  float max_lag;  // 1 / gain: how far a running maximum may trail the true one
 
-  float* stats;         // (4, positions): all that backward needs besides the inputs
-  float* values;        // (positions), or (3, positions) for kToken; null when reducing
-  int64_t* prediction;  // kToken only
-  float* total;         // the reduced loss; null when not reducing
-  float* mean_divisor;  // if set, receives the mean's own denominator, which then divides `total`
+  // Divergences only. The mixture is beta * teacher + (1 - beta) * student.
+  float teacher_tanh_scale, teacher_gain_log2e, teacher_max_lag;
+  float gain_ratio;  // the teacher's over the student's
+  float beta, one_minus_beta;
+
+  float* stats;          // rows of `positions`: all that backward needs besides the inputs
+  float* teacher_stats;  // a divergence's other three rows
+  float* values;         // (positions), or (3, positions) for kToken; null when reducing
+  int64_t* prediction;   // kToken only
+  float* total;          // the reduced loss; null when not reducing
+  float* mean_divisor;   // if set, receives the mean's own denominator, which then divides `total`
   const float* denominator;  // if set, divides `total` and the gradient
 
   const float* upstream;           // shaped like `values`, or one number
@@ -76,9 +84,14 @@ struct Problem {
   const float* expected_upstream;  // if equal to the upstream number, `gradient` is already right
 };
 
+// Whether lanes run along a row. Otherwise the positions are adjacent in memory, as in NCHW.
+inline bool classes_are_adjacent(const Problem& p) {
+  return p.logits.class_stride == 1 && (!p.soft_target.data || p.soft_target.class_stride == 1);
+}
+
 // The sums behind a reduced loss.
 template <class F>
-struct Totals {
+struct alignas(2 * sizeof(F)) Totals {
   F loss, weight;
 };
 
@@ -92,8 +105,10 @@ inline auto with_kind(Kind kind, F f) {
       return f(std::integral_constant<Kind, Kind::kGeneral>{});
     case Kind::kToken:
       return f(std::integral_constant<Kind, Kind::kToken>{});
-    default:
+    case Kind::kDivergence:
       return f(std::integral_constant<Kind, Kind::kDivergence>{});
+    default:
+      return f(std::integral_constant<Kind, Kind::kMixture>{});
   }
 }
 

@@ -1,65 +1,39 @@
 // The statistics of a set of classes, and how they combine. docs/mathematics.md derives them.
-// F is float in a CUDA thread and a SIMD vector on the CPU, so conditions are selects.
 #pragma once
 
-#include "problem.h"
+#include "functions.h"
 
 namespace fused_ce {
-// Unnamed, so that code built for one instruction set never stands in for another's at link time.
 namespace {
-
-// Each platform specialises this with Int, max, exp2, tanh and log.
-template <class F>
-struct Math;
-
-template <class F>
-using Int = typename Math<F>::Int;
-
-// Maxima start here, not at -inf, so that `u - max` is never inf - inf.
-constexpr float kLowest = -3.40282347e38f;
-constexpr float kInfinity = __builtin_huge_valf();
-constexpr float kNaN = __builtin_nanf("");
-
-template <class F>
-FCE_INLINE F splat(float x) {
-  return x - F{};
-}
-
-template <class F>
-FCE_INLINE auto within(F x, float bound) {
-  return (x < bound) & (x > -bound);
-}
-
-// exp(x) - 1 for |x| < 1/4.
-template <class F>
-FCE_INLINE F expm1_small(F x) {
-  const F tail = 1.f / 24 + x * (1.f / 120 + x * (1.f / 720 + x * (1.f / 5040)));
-  return x + x * x * (0.5f + x * (1.f / 6 + x * tail));
-}
-
-// log(1 + x) for x in (-0.3, 0.42), as 2 atanh(x / (2 + x)).
-template <class F>
-FCE_INLINE F log1p_small(F x) {
-  const F w = x / (2.f + x), w2 = w * w;
-  return w * (2.f + w2 * (2.f / 3 + w2 * (2.f / 5 + w2 * (2.f / 7 + w2 * (2.f / 9)))));
-}
 
 // With d = u - max and e = exp(gain * d); a prime marks the teacher's.
 enum Slot {
-  kSum = 0,            // sum of e
-  kMass = 1,           // kGeneral: sum of a, the target's weighted probabilities
-  kGap = 2,            // kGeneral: sum of -a * d
-  kEntropySum = 1,     // kToken: sum of -e * d
-  kTeacherSum = 1,     // kDivergence: sum of e'
-  kLogRatioSum = 2,    // kDivergence: sum of e' * (d' - d)
-  kSumDifference = 3,  // kDivergence: sum of e - e', kept apart because it cancels
+  kSum = 0,             // sum of e
+  kMass = 1,            // kGeneral: sum of a, the target's weighted probabilities
+  kGap = 2,             // kGeneral: sum of -a * d
+  kEntropySum = 1,      // kToken: sum of -e * d
+  kTeacherSum = 1,      // kDivergence: sum of e'
+  kLogRatioSum = 2,     // kDivergence: sum of e' * (gain_ratio * d' - d)
+  kSumDifference = 3,   // kDivergence: sum of e - e', kept apart because it cancels
+  kStudentKl = 0,       // kMixture: KL(student || mixture), times the sum of e
+  kTeacherKl = 1,       // kMixture: KL(teacher || mixture), times the same
+  kSavedSum = 2,        // kMixture: the sum of e, which is only carried along
+  kSavedTeacherSum = 3  // kMixture: likewise
 };
 
+// How many of them are summed.
 template <Kind K>
-constexpr int kSlots = K == Kind::kPlain     ? 1
-                       : K == Kind::kToken   ? 2
-                       : K == Kind::kGeneral ? 3
-                                             : 4;
+constexpr int kSlots = K == Kind::kPlain        ? 1
+                       : K == Kind::kGeneral    ? 3
+                       : K == Kind::kDivergence ? 4
+                                                : 2;
+
+template <Kind K>
+constexpr bool kHasTeacher = K == Kind::kDivergence || K == Kind::kMixture;
+
+// kMixture is given its maxima.
+template <Kind K>
+constexpr bool kFindsMax = K != Kind::kMixture;
 
 template <class F>
 struct Sums {
@@ -70,16 +44,16 @@ template <class F>
 struct Stats {
   F max, teacher_max;
   Sums<F> sums;
-  F argmax_value;  // kToken: the largest raw logit, since a soft cap can round two to one value
-  Int<F> argmax;   // kToken: the first column that holds it
+  F argmax_value;    // kToken: the largest raw logit, since a soft cap can round two to one value
+  Int<F> argmax;     // kToken: the first column that holds it
+  F log2_sum_ratio;  // kMixture: of the student's sum to the teacher's
 };
 
 // One class at one position.
 template <class F>
 struct Element {
   F x, u;
-  F soft_target;  // kGeneral: a, without the index target's share. kDivergence: the teacher's
-                  // logit.
+  F soft_target;  // kGeneral: a, without the index target's share. Divergences: the teacher's u.
 };
 
 // With -0, GCC stores vectors. With 0 it would clear the struct by a slow string instruction.
@@ -91,17 +65,23 @@ FCE_INLINE Sums<F> no_sums() {
 
 template <class F>
 FCE_INLINE Stats<F> no_stats() {
-  return {splat<F>(kLowest), splat<F>(kLowest), no_sums<F>(), splat<F>(-kInfinity), Int<F>{}};
+  return {splat<F>(kLowest),    splat<F>(kLowest), no_sums<F>(),
+          splat<F>(-kInfinity), Int<F>{},          splat<F>(-0.f)};
 }
 
 template <Kind K>
 FCE_INLINE bool is_capped(const Problem& p) {
-  return (K == Kind::kGeneral || K == Kind::kToken) && p.tanh_scale != 0.f;
+  return K != Kind::kPlain && p.tanh_scale != 0.f;
+}
+
+template <Kind K>
+FCE_INLINE bool is_teacher_capped(const Problem& p) {
+  return kHasTeacher<K> && p.teacher_tanh_scale != 0.f;
 }
 
 template <Kind K>
 FCE_INLINE bool has_soft_target(const Problem& p) {
-  return K == Kind::kDivergence || (K == Kind::kGeneral && p.soft_target.data);
+  return kHasTeacher<K> || (K == Kind::kGeneral && p.soft_target.data);
 }
 
 // Whether every class has a share of the target.
@@ -110,9 +90,10 @@ FCE_INLINE bool is_dense(const Problem& p) {
   return K == Kind::kGeneral && (p.soft_target.data != nullptr || p.smoothing_per_class != 0.f);
 }
 
-template <Kind K, class F>
-FCE_INLINE F soft_cap(const Problem& p, F x) {
-  return is_capped<K>(p) ? Math<F>::tanh(x * p.tanh_scale) : x;
+// From raw logits to u.
+template <Kind K, class F, int N>
+FCE_INLINE void soft_cap(const Problem& p, F (&x)[N]) {
+  if (is_capped<K>(p)) Math<F>::tanh(x, p.tanh_scale, p.gain);
 }
 
 // Builds N elements. `read_soft_target` and `read_weight` fill an F[N], and run only when needed.
@@ -132,17 +113,31 @@ FCE_INLINE void make_elements(const Problem& p, const F (&x)[N], ReadSoftTarget 
       for (int i = 0; i < N; ++i) soft_target[i] *= weight[i];
     }
   }
-  FCE_UNROLL
-  for (int i = 0; i < N; ++i) out[i] = {x[i], x[i], soft_target[i]};
-  if (is_capped<K>(p)) {
-    FCE_UNROLL
-    for (int i = 0; i < N; ++i) out[i].u = soft_cap<K>(p, x[i]);
+  if (is_teacher_capped<K>(p)) {
+    Math<F>::tanh(soft_target, p.teacher_tanh_scale, p.gain * p.gain_ratio);
   }
+  F u[N];
+  FCE_UNROLL
+  for (int i = 0; i < N; ++i) u[i] = x[i];
+  soft_cap<K>(p, u);
+  FCE_UNROLL
+  for (int i = 0; i < N; ++i) out[i] = {x[i], u[i], soft_target[i]};
 }
 
 template <class F>
 FCE_INLINE F scaled_exp(const Problem& p, F d) {
   return Math<F>::exp2(d * p.gain_log2e);
+}
+
+template <class F>
+FCE_INLINE F teacher_exp(const Problem& p, F teacher_d) {
+  return Math<F>::exp2(teacher_d * p.teacher_gain_log2e);
+}
+
+// log(e' / e) / gain. It is exact for equal gains and close arguments.
+template <class F>
+FCE_INLINE F teacher_lead(const Problem& p, F d, F teacher_d) {
+  return p.gain_ratio * teacher_d - d;
 }
 
 // The same sums against maxima that are higher by -d and -teacher_d.
@@ -155,11 +150,11 @@ FCE_INLINE Sums<F> shift(const Problem& p, const Sums<F>& s, F d, F teacher_d, F
   } else if constexpr (K == Kind::kToken) {
     out.at[kEntropySum] = e > 0.f ? e * (s.at[kEntropySum] - s.at[kSum] * d) : F{};
   } else if constexpr (K == Kind::kDivergence) {
-    const F teacher_e = scaled_exp(p, teacher_d), delta = teacher_d - d,
-            log_ratio = delta * -p.gain;
+    const F teacher_e = teacher_exp(p, teacher_d);
+    const F lead = teacher_lead(p, d, teacher_d), log_ratio = lead * -p.gain;
     out.at[kTeacherSum] = teacher_e * s.at[kTeacherSum];
     out.at[kLogRatioSum] = out.at[kTeacherSum] > 0.f
-                               ? teacher_e * (s.at[kLogRatioSum] + s.at[kTeacherSum] * delta)
+                               ? teacher_e * (s.at[kLogRatioSum] + s.at[kTeacherSum] * lead)
                                : F{};
     out.at[kSumDifference] =
         within(log_ratio, 0.25f)
@@ -169,9 +164,43 @@ FCE_INLINE Sums<F> shift(const Problem& p, const Sums<F>& s, F d, F teacher_d, F
   return out;
 }
 
+// In a mixture, a probability counts as at least 2^-60 of the other side's.
+constexpr float kLog2RatioLimit = 60.f;
+
+// With s and t the student's and the teacher's probability of a class, and m the mixture's.
+template <class F>
+struct Mixture {
+  F log2_teacher;    // log2(t / s)
+  Ratio<F> teacher;  // t / s
+  Ratio<F> mixture;  // m / s
+  Logarithm<F> log_mixture;
+
+  // The argument is NaN where neither side allows the class, and the limit replaces that too.
+  FCE_INLINE Mixture(const Problem& p, F log2_ratio)
+      : log2_teacher(Math<F>::min(Math<F>::max(splat<F>(-kLog2RatioLimit), log2_ratio),
+                                  splat<F>(kLog2RatioLimit))),
+        teacher(Math<F>::exp2_ratio(log2_teacher)),
+        mixture{p.one_minus_beta + p.beta * teacher.value, p.beta * teacher.minus_one},
+        log_mixture(log_of(mixture)) {}
+};
+
+// m - s - s log(m / s), and the same for t. Neither is ever negative, so no two classes cancel.
+template <class F>
+FCE_INLINE Sums<F> mixture_terms(const Problem& p, const Stats<F>& s, const Element<F>& element) {
+  const F d = element.u - s.max, teacher_d = element.soft_target - s.teacher_max;
+  const Mixture<F> m(p, teacher_lead(p, d, teacher_d) * p.gain_log2e + s.log2_sum_ratio);
+  // Where the ratio is limited, e rises to match, so that their product is still the teacher's.
+  const F floor = teacher_d * p.teacher_gain_log2e + (s.log2_sum_ratio - kLog2RatioLimit);
+  const F e = Math<F>::exp2(Math<F>::max(floor, d * p.gain_log2e));
+  const Logarithm<F> over_teacher = {m.log_mixture.exponent - m.log2_teacher, m.log_mixture.rest};
+  return {{e * (m.mixture.minus_one - m.log_mixture.value()),
+           e * (m.teacher.minus_one * -p.one_minus_beta - m.teacher.value * over_teacher.value())}};
+}
+
 // An element is a set of one class whose maximum is itself. Adding -0 compiles to nothing.
 template <Kind K, class F>
 FCE_INLINE Sums<F> terms(const Problem& p, const Stats<F>& s, const Element<F>& element) {
+  if constexpr (K == Kind::kMixture) return mixture_terms(p, s, element);
   const F one = splat<F>(1.f), zero = splat<F>(-0.f), d = element.u - s.max;
   const F second = K == Kind::kGeneral ? element.soft_target : K == Kind::kToken ? zero : one;
   return shift<K>(p, Sums<F>{{one, second, zero, zero}}, d, element.soft_target - s.teacher_max,
@@ -187,6 +216,7 @@ FCE_INLINE void add(Sums<F>& sums, const Sums<F>& more) {
 // Moves `s` to maxima that are at least its own, and returns the factor applied to its sum.
 template <Kind K, class F>
 FCE_INLINE F rescale(const Problem& p, Stats<F>& s, F max, F teacher_max) {
+  if constexpr (!kFindsMax<K>) return splat<F>(1.f);
   // An overflow to -inf here would turn a mass of 0 into NaN.
   const F d = K == Kind::kGeneral ? Math<F>::max(s.max - max, splat<F>(kLowest)) : s.max - max;
   const F e = scaled_exp(p, d);
@@ -196,10 +226,16 @@ FCE_INLINE F rescale(const Problem& p, Stats<F>& s, F max, F teacher_max) {
   return e;
 }
 
-// Columns must come in rising order. NaN counts as the largest, as in torch.argmax.
+// NaN counts as the largest, as in torch.argmax.
+template <class F>
+FCE_INLINE F argmax_key(F x) {
+  return Math<F>::min(splat<F>(kInfinity), x);
+}
+
+// Columns must come in rising order.
 template <class F>
 FCE_INLINE void track_argmax(Stats<F>& s, F x, Int<F> column) {
-  const F key = x == x ? x : splat<F>(kInfinity);
+  const F key = argmax_key(x);
   s.argmax = key > s.argmax_value ? column : s.argmax;
   s.argmax_value = Math<F>::max(s.argmax_value, key);
 }
@@ -213,51 +249,70 @@ FCE_INLINE void merge_argmax(Stats<F>& s, F argmax_value, Int<F> index) {
   s.argmax_value = Math<F>::max(s.argmax_value, argmax_value);
 }
 
-// Statistics under construction. The sums are compensated (Kahan): behind a confident prediction,
-// thousands of terms are each too small to change the sum, yet together they are the whole loss.
+// Statistics under construction, whose error does not grow with the number of classes.
+// - The sums are compensated (Kahan): behind a confident prediction, thousands of terms are each
+//   too small to change the sum, yet together they are the whole loss.
+// - The maxima trail the peaks by up to one nat. Each rescaling rounds the sums, and logits that
+//   rise slowly would otherwise take thousands; this way, each also shrinks the earlier errors.
 template <Kind K, class F>
 struct OnlineSoftmax {
   Stats<F> stats = no_stats<F>();
   Sums<F> compensation = no_sums<F>();
+  F peak = splat<F>(kLowest), teacher_peak = splat<F>(kLowest);
+
+  FCE_INLINE void observe(const Element<F>& element) {
+    if constexpr (kFindsMax<K>) peak = Math<F>::max(peak, element.u);
+    if constexpr (K == Kind::kDivergence) {
+      teacher_peak = Math<F>::max(teacher_peak, element.soft_target);
+    }
+  }
+
+  // Both sides catch up together, so that close distributions keep close values of d.
+  FCE_INLINE auto is_behind(const Problem& p) const {
+    const auto student = peak - stats.max > p.max_lag;
+    if constexpr (K != Kind::kDivergence) return student;
+    else return student | (teacher_peak - stats.teacher_max > p.teacher_max_lag);
+  }
 
   FCE_INLINE void raise_max(const Problem& p, F max, F teacher_max) {
-    if constexpr (K == Kind::kDivergence) {
-      compensation.at[kTeacherSum] *= scaled_exp(p, stats.teacher_max - teacher_max);
-    }
-    const F e = rescale<K>(p, stats, max, teacher_max);
+    const F teacher_d = stats.teacher_max - teacher_max, e = rescale<K>(p, stats, max, teacher_max);
     compensation.at[kSum] *= e;
     if constexpr (K == Kind::kToken) compensation.at[kEntropySum] *= e;
+    if constexpr (K == Kind::kDivergence) {
+      const F teacher_e = teacher_exp(p, teacher_d);
+      compensation.at[kTeacherSum] *= teacher_e;
+      compensation.at[kLogRatioSum] *= teacher_e;
+      compensation.at[kSumDifference] *= e * teacher_e;  // it must outweigh neither sum
+    }
   }
 
   FCE_INLINE void accumulate(const Sums<F>& more) {
     FCE_UNROLL
     for (int i = 0; i < kSlots<K>; ++i) {
-      const F before = stats.sums.at[i];
-      // The last two slots may be infinite, where compensation would give NaN.
-      if (i < 2) {
-        const F term = more.at[i] + compensation.at[i];
-        stats.sums.at[i] = before + term;
-        compensation.at[i] = term - (stats.sums.at[i] - before);
-      } else {
-        stats.sums.at[i] = before + more.at[i];
-      }
+      const F before = stats.sums.at[i], term = more.at[i] + compensation.at[i];
+      const F after = stats.sums.at[i] = before + term, lost = term - (after - before);
+      // Compensation would turn an infinite sum into NaN.
+      const bool may_be_infinite = i == (K == Kind::kGeneral ? kGap : kLogRatioSum);
+      compensation.at[i] = !may_be_infinite ? lost : within(lost, kInfinity) ? lost : F{};
     }
   }
 
-  // Takes in the first `count` elements, which lie in adjacent columns.
+  // Takes in the first `count` elements, which lie in adjacent columns. A single one may come out
+  // of order.
   template <int N>
   FCE_INLINE void add_elements(const Problem& p, const Element<F> (&elements)[N], int column,
                                int count = N) {
-    F max = stats.max, teacher_max = stats.teacher_max;
     FCE_UNROLL
     for (int i = 0; i < N; ++i) {
       if (i >= count) break;
-      max = Math<F>::max(max, elements[i].u);
-      if constexpr (K == Kind::kDivergence)
-        teacher_max = Math<F>::max(teacher_max, elements[i].soft_target);
-      if constexpr (K == Kind::kToken) track_argmax(stats, elements[i].x, Int<F>{} + (column + i));
+      observe(elements[i]);
+      if constexpr (K == Kind::kToken) {
+        if (N == 1) merge_argmax(stats, argmax_key(elements[i].x), Int<F>{} + column);
+        else track_argmax(stats, elements[i].x, Int<F>{} + (column + i));
+      }
     }
-    raise_max(p, max, teacher_max);
+    const auto behind = is_behind(p);
+    raise_max(p, behind ? peak : stats.max, behind ? teacher_peak : stats.teacher_max);
     Sums<F> tile = terms<K>(p, stats, elements[0]);
     FCE_UNROLL
     for (int i = 1; i < N; ++i) {
@@ -267,6 +322,13 @@ struct OnlineSoftmax {
     accumulate(tile);
   }
 
+  // After the last element.
+  FCE_INLINE const Stats<F>& finish(const Problem& p) {
+    raise_max(p, peak, teacher_peak);
+    return stats;
+  }
+
+  // Takes in finished statistics, and leaves these finished.
   FCE_INLINE void merge(const Problem& p, Stats<F> part) {
     raise_max(p, Math<F>::max(stats.max, part.max),
               Math<F>::max(stats.teacher_max, part.teacher_max));

@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from fused_ce import kl_div_with_logits
+from fused_ce._kernels import operators
+from fused_ce._kernels.arguments import DIVERGENCE, Inputs, Options
+from fused_ce._logits.divergence import divergence
 
 from .oracle import (
     DTYPES,
@@ -13,36 +16,56 @@ from .oracle import (
     assert_gradient,
     assert_loss,
     assert_relative_norm,
+    divergence64,
     make_logits,
     make_upstream,
+    transformed,
     wide,
 )
 
 SHAPES = [((9, 10), -1), ((2, 3, 517), -1), ((2, 40001), -1), ((2, 21, 37), 1), ((29,), 0)]
+# Rows that are staged, short and long, and planes.
+SMALL = [((5, 10), -1), ((3, 100), -1), ((2, 2101), -1), ((2, 21, 24), 1)]
+BETAS = [0.0, 0.3, 0.9, 1.0]
 
 
-def divergence64(student, teacher, dim=-1, temperature=1.0, reduction="mean"):
-    log_p, log_q = (
-        (student / temperature).log_softmax(dim),
-        (teacher / temperature).log_softmax(dim),
-    )
-    each = (log_q.exp() * torch.where(log_q.isneginf(), 0, log_q - log_p)).sum(dim)
-    return each if reduction == "none" else getattr(each, reduction)()
+def make_pair(shape, device, dtypes=(torch.float32, torch.float32)):
+    return [make_logits(shape, dtype, device) for dtype in dtypes]
 
 
-def check_divergence(student, teacher, **options):
-    x, x64 = student.detach().requires_grad_(), wide(student).requires_grad_()
-    loss, expected = (
-        kl_div_with_logits(x, teacher, **options),
-        divergence64(x64, wide(teacher), **options),
-    )
+def compare(ours, exact, pair, learners, row_scale):
+    """Holds the value, and the gradients of the first `learners` of the pair, to float64."""
+    pair = [x.detach().requires_grad_(i < learners) for i, x in enumerate(pair)]
+    pair64 = [wide(x).requires_grad_() for x in pair]
+    loss, expected = ours(*pair), exact(*pair64)
     assert loss.dtype == torch.float32
     assert_loss(loss, expected)
     upstream = make_upstream(loss)
-    (gradient,) = torch.autograd.grad(loss, x, upstream)
-    (gradient64,) = torch.autograd.grad(expected, x64, wide(upstream))
-    assert_gradient(gradient, gradient64, 1.5 / options.get("temperature", 1.0))
-    assert_relative_norm(gradient, gradient64, 2e-5 + torch.finfo(x.dtype).eps)
+    found = torch.autograd.grad(loss, pair[:learners], upstream)
+    wanted = torch.autograd.grad(expected, pair64[:learners], wide(upstream))
+    for x, gradient, gradient64 in zip(pair, found, wanted, strict=False):
+        assert gradient.dtype == x.dtype
+        assert_gradient(gradient, gradient64, row_scale)
+        # Below float16's smallest number, an element may be lost whole.
+        info = torch.finfo(x.dtype)
+        floor = info.tiny * info.eps * x.numel() ** 0.5 / gradient64.norm()
+        assert_relative_norm(gradient, gradient64, 2e-5 + info.eps + floor)
+    return loss.detach(), found
+
+
+def check_divergence(student, teacher, learners=1, **options):
+    options64 = {name: x.cpu() if torch.is_tensor(x) else x for name, x in options.items()}
+    row_scale = 1.5 / options.get("temperature", 1.0)
+    if options.get("beta") == 1:  # its gradient is a difference of terms as large as its value
+        each = divergence64(wide(student), wide(teacher), **options64 | {"reduction": "none"})
+        row_scale *= max(1, each.max().item())
+    return compare(
+        lambda *pair: kl_div_with_logits(*pair, **options),
+        lambda *pair: divergence64(*pair, **options64),
+        (student, teacher),
+        learners,
+        row_scale,
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -56,24 +79,123 @@ def test_divergence(backend, dtype, shape, dim):
         check_divergence(student, teacher, dim=dim, temperature=temperature, reduction=reduction)
 
 
-@pytest.mark.parametrize("shape", [(8, 12), (4, 32000)])
+@pytest.mark.parametrize("beta", BETAS)
+@pytest.mark.parametrize(("shape", "dim"), [*SMALL, ((1, 20011), -1), ((1, 300, 5), 1)])
+def test_each_beta_with_both_gradients(backend, beta, shape, dim):
+    for reduction, dtypes in (("none", DTYPES[:2]), ("mean", DTYPES[:0:-1])):
+        pair = make_pair(shape, backend.device, dtypes)
+        check_divergence(*pair, 2, dim=dim, beta=beta, reduction=reduction, temperature=1.5)
+
+
+@pytest.mark.parametrize("beta", [1e-6, 1e-3, 1 - 1e-3, 1 - 1e-6])
+def test_a_beta_near_either_end_keeps_its_relative_accuracy(kernel, beta):
+    pair = make_pair((3, 700), kernel.device)
+    loss, _ = check_divergence(*pair, 2, beta=beta, reduction="none")
+    expected = divergence64(*map(wide, pair), beta=beta, reduction="none")
+    torch.testing.assert_close(wide(loss), expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.7, 1.0])
+@pytest.mark.parametrize(("shape", "dim"), SMALL[1:])
+def test_each_side_has_its_own_scale_and_cap(backend, beta, shape, dim):
+    pair, axis = make_pair(shape, backend.device), dim % len(shape)
+    for own, other in (((0.7, 6.0), (1.3, None)), ((1.2, None), (0.6, None)), ((1, 900), (0.8, 5))):
+        options = Options(DIVERGENCE, beta=beta, logit_scale=own[0], softcap=own[1] or 0.0)
+        options = options._replace(teacher_scale=other[0], teacher_softcap=other[1] or 0.0)
+
+        def ours(student, teacher, options=options):
+            return divergence(student, teacher, axis, options, "none", None, None)
+
+        def exact(student, teacher, own=own, other=other):
+            sides = transformed(student, *own), transformed(teacher, *other)
+            return divergence64(*sides, dim, beta=beta, reduction="none")
+
+        compare(ours, exact, pair, 2, 2.0 * (10 if beta == 1 else 1))
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
+@pytest.mark.parametrize(("shape", "dim"), SMALL)
+def test_a_masked_position_takes_no_part_whatever_it_holds(backend, beta, shape, dim):
+    student, teacher = make_pair(shape, backend.device)
+    mask = torch.ones_like(student.select(dim, 0), dtype=torch.bool).contiguous()
+    mask.view(-1)[1::3] = False
+    masked = ~mask.unsqueeze(dim)
+    pair = student.masked_fill(masked, math.nan), teacher.masked_fill(masked, -math.inf)
+    for options in ({"reduction": "none"}, {}, {"denominator": 7.0}):
+        _, gradients = check_divergence(*pair, 2, dim=dim, beta=beta, mask=mask, **options)
+        assert not any(gradient.masked_select(masked).any() for gradient in gradients)
+
+
+@pytest.mark.parametrize("beta", BETAS)
+@pytest.mark.parametrize(("shape", "dim"), [SMALL[0], *SMALL[2:]])
+def test_the_operators_save_both_halves_and_may_write_over_the_logits(kernel, beta, shape, dim):
+    student, teacher = (x.movedim(dim, -1) for x in make_pair(shape, kernel.device))
+    # Any value but ignore_index keeps a position, a class or not.
+    target = torch.full((student[..., 0].numel(),), 10**6, device=student.device)
+    target[1] = -100
+    inputs, options = Inputs(student, target, teacher), Options(DIVERGENCE, beta=beta)
+    stats = operators.forward(kernel.name, inputs, options).stats
+    expected = operators.forward("torch", inputs, options).stats
+    torch.testing.assert_close(stats, expected, rtol=1e-5, atol=1e-6)
+    assert not stats[:, 1].any()
+    saved = {"stats": stats, "upstream": student.new_ones(())}
+    gradient = operators.backward(kernel.name, inputs, options, **saved)
+    operators.backward_into(kernel.name, inputs, options, gradient=student, **saved)
+    torch.testing.assert_close(student, gradient, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.5, 0.99, 1.0])
+@pytest.mark.parametrize("shape", [(8, 12), (2, 17000), (2, 70, 9)])
 @pytest.mark.parametrize("offset", [0.0, 50.0])
-def test_divergence_of_nearly_equal_distributions(backend, shape, offset):
-    teacher = make_logits(shape, device=backend.device)
+def test_divergence_of_nearly_equal_distributions(backend, beta, shape, offset):
+    teacher, options = make_logits(shape, device=backend.device), {"beta": beta, "dim": 1}
     student = teacher + offset + 3e-3 * torch.randn_like(teacher)
-    # About 4e-6: the difference of two float32 entropies would have no correct digit.
-    expected = divergence64(wide(student), wide(teacher))
-    assert kl_div_with_logits(student, teacher).item() == pytest.approx(expected.item(), rel=2e-3)
-    assert not kl_div_with_logits(teacher, teacher, reduction="none").any()
+    # At most 4e-6: the difference of two float32 entropies would have no correct digit.
+    expected = divergence64(wide(student), wide(teacher), **options).item()
+    assert kl_div_with_logits(student, teacher, **options).item() == pytest.approx(expected, 2e-3)
+    narrow = (teacher + offset).bfloat16()
+    for same in ((teacher, teacher.clone()), (narrow, narrow.float())):
+        assert not kl_div_with_logits(*same, reduction="none", temperature=0.7, **options).any()
 
 
-@pytest.mark.parametrize(("shape", "dim"), SHAPES)
-def test_classes_that_the_teacher_rules_out_add_nothing(backend, shape, dim):
-    student, teacher = (make_logits(shape, device=backend.device) for _ in range(2))
-    teacher.narrow(dim, 0, shape[dim] - 3).fill_(-math.inf)
-    student.narrow(dim, 1, 2).fill_(-math.inf)
-    check_divergence(student, teacher, dim=dim)
-    assert kl_div_with_logits(teacher, student, dim=dim) == math.inf
+@pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
+def test_large_common_offsets(backend, beta):
+    student, teacher = make_pair((3, 700), backend.device)
+    check_divergence(student + 1e5, teacher - 3e4, 2, beta=beta, reduction="none")
+
+
+@pytest.mark.parametrize("beta", BETAS)
+@pytest.mark.parametrize("fill", [-math.inf, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize(("shape", "dim"), SMALL)
+def test_classes_that_either_side_rules_out(backend, beta, fill, shape, dim):
+    fewer, more = make_pair(shape, backend.device)
+    fewer.narrow(dim, 0, shape[dim] - 3).fill_(fill)
+    more.narrow(dim, 1, 2).fill_(fill)
+    # KL is finite only from the side that allows fewer classes.
+    pair, options = [fewer, more] if beta == 1 else [more, fewer], {"dim": dim, "beta": beta}
+    _, gradients = check_divergence(*pair, 2, **options)
+    assert not any(gradient.narrow(dim, 1, 2).any() for gradient in gradients)
+    if beta in (0, 1) and fill == -math.inf:
+        assert kl_div_with_logits(*reversed(pair), **options) == math.inf
+
+
+@pytest.mark.parametrize("beta", [0.01, 0.5, 0.9])
+def test_distributions_with_no_class_in_common_are_at_the_bound(backend, beta):
+    student, teacher = make_pair((2, 600), backend.device)
+    student[:, :300] = teacher[:, 300:] = -math.inf
+    bound = -beta * math.log(beta) - (1 - beta) * math.log(1 - beta)
+    assert kl_div_with_logits(student, teacher, beta=beta).item() == pytest.approx(bound, 1e-5)
+
+
+@pytest.mark.parametrize("beta", BETAS)
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_row_with_no_distribution_gives_nan_in_that_row_alone(backend, beta, side):
+    pair = make_pair((4, 600), backend.device)
+    pair[side][0, 5], pair[side][1, 5], pair[side][2] = math.nan, math.inf, -math.inf
+    loss = kl_div_with_logits(pair[0].requires_grad_(), pair[1], beta=beta, reduction="none")
+    assert loss.isnan().tolist() == [True, True, True, False]
+    (gradient,) = torch.autograd.grad(loss.sum(), pair[0])
+    assert gradient.isnan().any(1).tolist() == [True, True, True, False]
 
 
 @pytest.mark.parametrize("student_learns", [True, False])

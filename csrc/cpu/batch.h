@@ -43,12 +43,12 @@ struct Positions {
   FCE_INLINE Positions(const Problem& p, Batch batch) : p(p), batch(batch), place(p, batch.first) {
     labels[(batch.count - 1) / kLanes] = {IntVec{}, IntVec{} - 1, Vec{}, Vec{}};
     for (int i = 0; i < batch.count; ++i) {
-      const Label<float> label = read_label(p, batch.first + i);
+      const Label<float> label = read_label<K>(p, batch.first + i);
       Label<Vec>& group = labels[unsigned(i) / kLanes];
       lane<int>(group.kept, i) = label.kept;
       lane<int>(group.column, i) = label.column;
       lane<float>(group.weight, i) = label.weight;
-      lane<float>(group.target_mass, i) = label.target_mass;
+      lane<float>(group.sample_weight, i) = label.sample_weight;
     }
   }
 
@@ -71,9 +71,9 @@ struct Positions {
     for (int g = 0; g < groups; ++g) {
       const int count = at_most(kLanes, batch.count - g * kLanes);
       const int64_t first = batch.first + g * kLanes;
-      const Result<Vec> result = finalize<K>(p, online[g].stats, labels[g], target_logit[g]);
-      for (int row = 0; row < kSavedRows; ++row) {
-        store(p.stats + row * p.positions + first, result.saved[row], count);
+      const Result<K, Vec> result = finalize<K>(p, online[g].stats, labels[g], target_logit[g]);
+      for (int row = 0; row < kSavedRows<K>; ++row) {
+        store(saved_row<K>(p, row) + first, result.saved[row], count);
       }
       for (int row = 0; p.values && row < kValues<K>; ++row) {
         store(p.values + row * p.positions + first, result.values[row], count);
@@ -81,8 +81,8 @@ struct Positions {
       for (int i = 0; K == Kind::kToken && i < count; ++i) {
         p.prediction[first + i] = online[g].stats.argmax[i];
       }
-      totals.loss += labels[g].kept != 0 ? result.values[0] : Vec{};
-      totals.weight += labels[g].weight;
+      totals.loss += result.values[0];
+      totals.weight += labels[g].share();
     }
     return {sum_of_lanes(totals.loss), sum_of_lanes(totals.weight)};
   }
@@ -91,13 +91,15 @@ struct Positions {
     for (int g = 0; g * kLanes < batch.count; ++g) {
       const int count = at_most(kLanes, batch.count - g * kLanes);
       const int64_t first = batch.first + g * kLanes;
-      Vec saved[kSavedRows], upstream[3] = {};
-      for (int row = 0; row < kSavedRows; ++row) {
-        saved[row] = load(p.stats + row * p.positions + first, count);
+      Vec saved[kSavedRows<K>];
+      Upstream<K, Vec> upstream;
+      upstream.denominator = p.denominator ? *p.denominator : 1.f;
+      for (int row = 0; row < kSavedRows<K>; ++row) {
+        saved[row] = load(saved_row<K>(p, row) + first, count);
       }
       for (int row = 0; row < kValues<K>; ++row) {
-        upstream[row] = p.upstream_stride ? load(p.upstream + row * p.positions + first, count)
-                                          : splat<Vec>(*p.upstream);
+        upstream.at[row] = p.upstream_stride ? load(p.upstream + row * p.positions + first, count)
+                                             : splat<Vec>(*p.upstream);
       }
       groups[g] = gradient_coefficients<K>(p, saved, labels[g], upstream);
     }

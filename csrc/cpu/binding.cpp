@@ -7,7 +7,7 @@
 
 #include "cpu/math.h"
 #include "cpu/schedule.h"
-#include "position.h"
+#include "shards.h"
 
 namespace fused_ce::cpu {
 namespace {
@@ -48,7 +48,8 @@ struct Backend {
     ask_for_huge_pages(p);
     const Totals<double> totals = Schedule(p, kernels_for(p)).forward();
     // A bad target has a NaN weight, so good calls never pay for this search.
-    for (int64_t i = 0; std::isnan(totals.weight) && i < p.positions; ++i) {
+    const bool suspect = std::isnan(totals.weight) && p.target && !p.teacher_stats;
+    for (int64_t i = 0; suspect && i < p.positions; ++i) {
       if (is_bad_target(p, p.target[i])) {
         // Python sees an IndexError, with torch's words.
         throw std::out_of_range("Target " + std::to_string(p.target[i]) + " is out of bounds.");
@@ -61,6 +62,27 @@ struct Backend {
     if (gradient_is_written(p)) return;
     ask_for_huge_pages(p);
     Schedule(p, kernels_for(p)).backward();
+  }
+
+  static void pack(const Packing& packing, const Tensor&) {
+    uint64_t checksum = 0;
+    for (int64_t i = 0; i < packing.targets; ++i) checksum += checksum_term(packing, i);
+    write_header(packing, checksum);
+    std::copy_n(packing.stats, packing.floats, packing.message + kHeaderFloats);
+  }
+
+  // In the baseline instruction set, so that ranks on different processors get the same bits.
+  static void merge(const Problem& p, const Messages& messages, const Tensor&) {
+    for (int rank = 0; messages.have_headers && rank < messages.ranks; ++rank) {
+      STD_TORCH_CHECK(agrees_with_the_rest(messages, rank),
+                      "fused_ce: a rank failed, or the ranks' shards, options or targets differ");
+    }
+    Totals<double> totals = {};
+    for (int64_t i = 0; i < p.positions; ++i) {
+      const Totals<float> part = merge_ranks(p, messages, i);
+      totals = {totals.loss + part.loss, totals.weight + part.weight};
+    }
+    if (p.total) write_total(p, totals);
   }
 };
 

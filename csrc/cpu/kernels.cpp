@@ -16,10 +16,9 @@ template <Kind K, class T>
 [[gnu::noinline]] void compute_stats(const Problem& shared, int64_t position, int segment,
                                      Partial* out) {
   const Problem p = shared;
-  if (!kReadsIgnored<K> && !read_label(p, position).kept) return;
+  if (!kReadsIgnored<K> && read_target(p, position) == p.ignore_index) return;
   const int begin = segment * kSegment, end = at_most(begin + kSegment, p.classes);
-  const Stats<float> stats =
-      Row<K, T>(p, Place(p, position)).template compute_stats<false>(begin, end);
+  const Stats<float> stats = Row<K, T>(p, Place(p, position)).compute_stats(position, begin, end);
   std::memcpy(out, &stats, sizeof stats);
 }
 
@@ -37,6 +36,7 @@ template <Kind K, class T>
     else compute_stats<K, T>(p, batch.first + row, segment, &partial);
     Stats<float> part;
     std::memcpy(&part, &partial, sizeof part);
+    if (segments == 1) return part;
     online.merge(p, part);
   }
   return online.stats;
@@ -54,7 +54,7 @@ void write_gradient(Positions<K, T>& positions, int begin, int end, float* scrat
   positions.make_coefficients(groups);
   Place place = positions.place;
   const int count = positions.batch.count;
-  if (p.logits.class_stride != 1) {
+  if (!classes_are_adjacent(p)) {
     Planes<K, T>(p, place).write_gradient(groups, count, place.in<T>(p.gradient), begin, end);
     return;
   }
@@ -81,10 +81,15 @@ Totals<double> forward(const Problem& shared, Batch batch, const Partial* partia
   // A batch is often one row, so only the groups in use are initialised.
   alignas(OnlineSoftmax<K, Vec>) char storage[kMaxGroups * sizeof(OnlineSoftmax<K, Vec>)];
   auto* online = reinterpret_cast<OnlineSoftmax<K, Vec>*>(storage);
-  for (int g = 0; g * kLanes < batch.count; ++g) new (online + g) OnlineSoftmax<K, Vec>;
+  for (int first = 0; first < batch.count; first += kLanes) {
+    const auto read = [&](const float* row) FCE_LAMBDA {
+      return load(row + batch.first + first, at_most(kLanes, batch.count - first));
+    };
+    new (online + first / kLanes) OnlineSoftmax<K, Vec>{initial_stats<K, Vec>(p, read)};
+  }
 
   Place place = positions.place;
-  if (p.logits.class_stride != 1) {
+  if (!classes_are_adjacent(p)) {
     Planes<K, T>(p, place).compute_stats(batch.count, online);
   } else if (has_short_rows<K>(p)) {
     for (int g = 0; g * kLanes < batch.count; ++g, place.inner += kLanes) {
@@ -99,15 +104,15 @@ Totals<double> forward(const Problem& shared, Batch batch, const Partial* partia
       if (K == Kind::kPlain && scratch) {
         const Exponentials kept = exponentials_in(scratch, i, p.classes, place.in<T>(p.gradient));
         set_lane<K>(group, i, row.compute_stats_and_keep(kept));
-      } else if (p.classes > kSegment) {
+      } else if (!kIsCrossEntropy<K> || p.classes > kSegment) {
         set_lane<K>(group, i, merge_segments<K, T>(shared, batch, i, partials));
-      } else {
-        set_lane<K>(group, i, row.template compute_stats<false>(0, p.classes));
+      } else {  // a second copy of the loop, to save a call in the losses where that would show
+        set_lane<K>(group, i, row.compute_stats(batch.first + i, 0, p.classes));
       }
     }
   }
   const Totals<double> totals = positions.finalize_all(online);
-  if (p.gradient.data) write_gradient(positions, 0, p.classes, scratch);
+  if (kIsCrossEntropy<K> && p.gradient.data) write_gradient(positions, 0, p.classes, scratch);
   return totals;
 }
 

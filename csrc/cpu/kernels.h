@@ -21,7 +21,7 @@ constexpr int kLongestShortRow = 16 * kShortRowVectors;
 
 // The statistics of one segment, opaque to the scheduler.
 struct Partial {
-  alignas(4) char bytes[32];
+  alignas(4) char bytes[36];
 };
 
 struct Kernels {

@@ -1,8 +1,8 @@
-// Vector exp2, tanh and log, only as general as the kernels need.
+// Elementary functions of vectors, only as general as the kernels need.
 #pragma once
 
 #include "cpu/simd.h"
-#include "statistics.h"
+#include "functions.h"
 
 namespace fused_ce {
 namespace {
@@ -22,7 +22,21 @@ struct Math<Vec> {
 #endif
   }
 
-  // For t <= 0. Exactly 1 at 0, exactly 0 from -127 down, and NaN for NaN.
+  // Drops a NaN in `b`.
+  static FCE_INLINE Vec min(Vec a, Vec b) {
+#if defined(__AVX512F__)
+    return _mm512_min_ps(b, a);
+#elif defined(__AVX2__)
+    return _mm256_min_ps(b, a);
+#else
+    return b < a ? b : a;
+#endif
+  }
+
+  static FCE_INLINE Vec abs(Vec x) { return Vec(Bits(x) & 0x7fffffffu); }
+  static FCE_INLINE Vec divide(Vec a, Vec b) { return a / b; }
+
+  // For t < 127. Exactly 1 at 0, exactly 0 from -127 down, and NaN for NaN.
   static FCE_INLINE Vec exp2(Vec t) {
 #ifdef __AVX512F__
     const Vec f = _mm512_reduce_ps(t, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
@@ -35,25 +49,36 @@ struct Math<Vec> {
 #endif
   }
 
-  // As m / (m + 2) with m = exp(2x) - 1, which keeps its relative accuracy near 0.
-  static FCE_INLINE Vec tanh(Vec x) {
-    const Bits sign = Bits(x) & 0x80000000u;
-    Vec t = Vec(Bits(x) ^ sign) * 2.885390082f;
-    t = t > 30.f ? splat<Vec>(30.f) : t;
+  // 2^t, for |t| < 127.
+  static FCE_INLINE Ratio<Vec> exp2_ratio(Vec t) {
     const Vec shifted = t + kRounder, f = t - (shifted - kRounder), power = power_of_two(shifted);
     // A minimax fit of (2^f - 1) / f on [-1/2, 1/2], to 1e-8.
     const Vec high = 0.0096182376f + f * (0.0013390735f + f * 0.00015403512f);
     const Vec fraction = f * (0.69314718f + f * (0.24022649f + f * (0.055503573f + f * high)));
-    const Vec m = power * fraction + (power - 1.f);
-    return Vec(Bits(m / (m + 2.f)) | sign);
+    return {power * fraction + power, power * fraction + (power - 1.f)};
   }
 
-  // For positive normal numbers.
+  // x becomes tanh(scale * x), as m / (m + 2) with m = exp(2 * scale * x) - 1. That keeps its
+  // relative accuracy near 0, and so suits any cap.
+  template <int N>
+  static FCE_INLINE void tanh(Vec (&x)[N], float scale, float /*cap*/) {
+    FCE_UNROLL
+    for (int i = 0; i < N; ++i) {
+      const Bits sign = Bits(x[i]) & 0x80000000u;
+      const Vec m = exp2_ratio(min(abs(x[i]) * (scale * (2 * kLog2e)), splat<Vec>(30.f))).minus_one;
+      x[i] = Vec(Bits(m / (m + 2.f)) | sign);
+    }
+  }
+
+  // For positive normal numbers, as is the next.
+  static FCE_INLINE Split<Vec> split(Vec x) {
+    const IntVec exponent = (IntVec(x) - kSqrtHalfBits) >> 23;
+    return {Vec(Bits(x) - (Bits(exponent) << 23)), __builtin_convertvector(exponent, Vec)};
+  }
+
   static FCE_INLINE Vec log(Vec x) {
-    constexpr int32_t kSqrtHalf = 0x3f3504f3;
-    const IntVec exponent = (IntVec(x) - kSqrtHalf) >> 23;
-    const Vec mantissa = Vec(Bits(x) - (Bits(exponent) << 23));
-    return __builtin_convertvector(exponent, Vec) * 0.69314718f + log1p_small(mantissa - 1.f);
+    const Split<Vec> parts = split(x);
+    return Logarithm<Vec>{parts.exponent, log1p_small(parts.mantissa - 1.f)}.value();
   }
 
  private:
@@ -69,12 +94,14 @@ struct Math<Vec> {
   }
 };
 
-// For merging the segments of a row.
+// For merging the segments of a row, and the ranks.
 template <>
 struct Math<float> {
   using Int = int32_t;
   static FCE_INLINE float max(float a, float b) { return b > a ? b : a; }
+  static FCE_INLINE float abs(float x) { return __builtin_fabsf(x); }
   static FCE_INLINE float exp2(float t) { return Math<Vec>::exp2(splat<Vec>(t))[0]; }
+  static FCE_INLINE float log(float x) { return Math<Vec>::log(splat<Vec>(x))[0]; }
 };
 
 FCE_INLINE Vec max_of_lanes(Vec v) {

@@ -51,10 +51,12 @@ struct Planes {
 
   FCE_INLINE void compute_stats(int positions, OnlineSoftmax<K, Vec>* online) const {
     int column = 0;
-    for (; column + kTile <= p.classes; column += kTile) {
+    // A mixture has no rescaling for a tile to share.
+    for (; kFindsMax<K> && column + kTile <= p.classes; column += kTile) {
       add_tile<kTile>(column, positions, online);
     }
     for (; column < p.classes; ++column) add_tile<1>(column, positions, online);
+    for (int group = 0; group * kLanes < positions; ++group) online[group].finish(p);
   }
 
   FCE_INLINE void write_gradient(const Coefficients<Vec>* groups, int positions, T* out, int begin,

@@ -16,7 +16,8 @@ struct Exponentials {
 template <Kind K, class T>
 struct Row {
   // Vectors between checks of the maximum: as many as stay in registers.
-  static constexpr int kVectors = (K == Kind::kPlain ? 8 : 4) / (kLanes == 16 ? 1 : 2);
+  static constexpr int kVectors =
+      K == Kind::kMixture ? 2 : (K == Kind::kPlain ? 8 : 4) / (kLanes == 16 ? 1 : 2);
   static constexpr int kTile = kVectors * kLanes;
   // Hardware prefetch stops at page ends, and falls behind a loop that also computes.
   static constexpr int kPrefetchBytes = 4096;
@@ -66,8 +67,55 @@ struct Row {
   // Segments start with their partial tile, so that a short row never rescales its sums.
   static FCE_INLINE int lead_of(int length) { return unsigned(length - 1) % kTile + 1; }
 
+  // For kMixture, whose maxima are known.
+  FCE_INLINE Stats<float> sum_terms(int64_t position, int begin, int end) const {
+    constexpr int kRun = 16 * kLanes;  // is summed without compensation
+    OnlineSoftmax<K, Vec> online = {initial_stats<K, Vec>(
+        p, [&](const float* row) FCE_LAMBDA { return splat<Vec>(row[position]); })};
+    for (int run = begin; run < end; run += kRun) {
+      Sums<Vec> sums = no_sums<Vec>();
+      for_each_vector(at_most(kRun, end - run), [&](int, int offset, int count) FCE_LAMBDA {
+        prefetch<kLanes>(run + offset);
+        add<K>(sums, first_terms(terms<K>(p, online.stats, element(run + offset, count)), count));
+      });
+      online.accumulate(sums);
+    }
+    return sum_lanes(online.stats);
+  }
+
+  static FCE_INLINE Sums<Vec> first_terms(Sums<Vec> sums, int count) {
+    FCE_UNROLL
+    for (int slot = 0; slot < kSlots<K>; ++slot) {
+      sums.at[slot] = first_lanes(sums.at[slot], count, 0.f);
+    }
+    return sums;
+  }
+
+  // Of lanes that share their maxima.
+  static FCE_INLINE Stats<float> sum_lanes(const Stats<Vec>& s) {
+    Stats<float> out = {s.max[0], s.teacher_max[0], {}, -kInfinity, 0};
+    FCE_UNROLL
+    for (int slot = 0; slot < kSlots<K>; ++slot) out.sums.at[slot] = sum_of_lanes(s.sums.at[slot]);
+    if constexpr (K == Kind::kToken) {
+      for (int i = 0; i < kLanes; ++i) merge_argmax(out, s.argmax_value[i], s.argmax[i]);
+    }
+    return out;
+  }
+
+  FCE_INLINE Stats<float> compute_stats(int64_t position, int begin, int end) const {
+    if constexpr (kFindsMax<K>) return scan<false>(begin, end, nullptr);
+    else return sum_terms(position, begin, end);
+  }
+
+  // Whether a peak in any lane is more than this far above its maximum.
+  static FCE_INLINE bool exceeds(const OnlineSoftmax<K, Vec>& o, float lag, float teacher_lag) {
+    return any_greater(o.peak - o.stats.max, splat<Vec>(lag)) ||
+           (K == Kind::kDivergence &&
+            any_greater(o.teacher_peak - o.stats.teacher_max, splat<Vec>(teacher_lag)));
+  }
+
   template <bool Keep>
-  FCE_INLINE Stats<float> compute_stats(int begin, int end, Exponentials* kept = nullptr) const {
+  FCE_INLINE Stats<float> scan(int begin, int end, Exponentials* kept) const {
     OnlineSoftmax<K, Vec> online;
     Stats<Vec>& s = online.stats;
     const auto keep = [&](int column, const Sums<Vec>& sums) FCE_LAMBDA {
@@ -87,16 +135,17 @@ struct Row {
         track_argmax(s, first_lanes(e.x, count, -kInfinity), lane_numbers() + (begin + offset));
       }
     });
-    s.max = max_of_lanes(s.max);
-    if constexpr (K == Kind::kDivergence) s.teacher_max = max_of_lanes(s.teacher_max);
+    online.peak = s.max = max_of_lanes(s.max);
+    if constexpr (K == Kind::kDivergence) {
+      online.teacher_peak = s.teacher_max = max_of_lanes(s.teacher_max);
+    }
+    const auto catch_up = [&]() FCE_LAMBDA {
+      online.raise_max(p, max_of_lanes(online.peak), max_of_lanes(online.teacher_peak));
+    };
     for_each_vector(lead, [&](int i, int offset, int count) FCE_LAMBDA {
-      Sums<Vec> sums = terms<K>(p, s, first[i]);
+      const Sums<Vec> sums = terms<K>(p, s, first[i]);
       keep(begin + offset, sums);
-      FCE_UNROLL
-      for (int slot = 0; slot < kSlots<K>; ++slot) {
-        sums.at[slot] = first_lanes(sums.at[slot], count, 0.f);
-      }
-      add<K>(s.sums, sums);
+      add<K>(s.sums, first_terms(sums, count));
     });
     if constexpr (Keep) *kept->maxima++ = s.max[0];
 
@@ -107,21 +156,15 @@ struct Row {
         __builtin_prefetch(kept->gradient + column * sizeof(T) + byte, 1, 2);
       }
       Element<Vec> tile[kVectors];
-      Vec max = s.max, teacher_max = s.teacher_max;
       FCE_UNROLL
       for (int i = 0; i < kVectors; ++i) {
         if (i % 2 == 0) read_pair(column + i * kLanes, tile + i);
-        max = Math<Vec>::max(max, tile[i].u);
-        if constexpr (K == Kind::kDivergence)
-          teacher_max = Math<Vec>::max(teacher_max, tile[i].soft_target);
+        online.observe(tile[i]);
         if constexpr (K == Kind::kToken) {
           track_argmax(s, tile[i].x, lane_numbers() + (column + i * kLanes));
         }
       }
-      const bool risen = any_greater(max, s.max) ||
-                         (K == Kind::kDivergence && any_greater(teacher_max, s.teacher_max));
-      if (__builtin_expect(risen, 0))
-        online.raise_max(p, max_of_lanes(max), max_of_lanes(teacher_max));
+      if (__builtin_expect(exceeds(online, p.max_lag, p.teacher_max_lag), 0)) catch_up();
       Sums<Vec> total;
       FCE_UNROLL
       for (int i = 0; i < kVectors; ++i) {
@@ -133,21 +176,14 @@ struct Row {
       online.accumulate(total);
       if constexpr (Keep) *kept->maxima++ = s.max[0];
     }
-
-    Stats<float> out = {s.max[0], s.teacher_max[0], {}, -kInfinity, 0};
-    FCE_UNROLL
-    for (int slot = 0; slot < kSlots<K>; ++slot) out.sums.at[slot] = sum_of_lanes(s.sums.at[slot]);
-    if constexpr (K == Kind::kToken) {
-      for (int i = 0; i < kLanes; ++i) merge_argmax(out, s.argmax_value[i], s.argmax[i]);
-    }
-    return out;
+    if (exceeds(online, 0.f, 0.f)) catch_up();
+    return sum_lanes(s);
   }
 
   FCE_INLINE Stats<float> compute_stats_and_keep(Exponentials kept) const {
     OnlineSoftmax<K, float> online;
     for (int begin = 0;; begin += kSegment) {
-      const Stats<float> part =
-          compute_stats<true>(begin, at_most(begin + kSegment, p.classes), &kept);
+      const Stats<float> part = scan<true>(begin, at_most(begin + kSegment, p.classes), &kept);
       if (p.classes <= kSegment) return part;
       online.merge(p, part);
       if (begin + kSegment >= p.classes) return online.stats;
@@ -160,7 +196,7 @@ struct Row {
   FCE_INLINE void around_target(const Coefficients<Vec>& coeffs, T* out, int begin, int end,
                                 WriteOthers write_others) const {
     const int column = coeffs.column[0];
-    const bool here = column >= begin && column < end;
+    const bool here = !kHasTeacher<K> && column >= begin && column < end;
     const Vec g = here ? gradient_of<K>(p, coeffs, element(column, 1), coeffs.column) : Vec{};
     write_others();
     if (here) store(out + column, g, 1);
@@ -187,7 +223,7 @@ struct Row {
 
   FCE_INLINE void write_gradient(const Coefficients<Vec>& coeffs, T* out, int begin,
                                  int end) const {
-    if (end - begin < 2 * kTile) {
+    if (!kHasTeacher<K> && end - begin < 2 * kTile) {
       prefetch<1>(begin);
       return for_each_vector(end - begin, [&](int, int offset, int count) FCE_LAMBDA {
         write_vector<true>(coeffs, out, begin + offset, count);
@@ -239,7 +275,7 @@ struct Row {
 // Puts one row's statistics in its lane.
 template <Kind K>
 FCE_INLINE void set_lane(Stats<Vec>& group, int i, const Stats<float>& s) {
-  lane<float>(group.max, i) = s.max;
+  if constexpr (kFindsMax<K>) lane<float>(group.max, i) = s.max;
   if constexpr (K == Kind::kDivergence) lane<float>(group.teacher_max, i) = s.teacher_max;
   FCE_UNROLL
   for (int slot = 0; slot < kSlots<K>; ++slot)
@@ -258,7 +294,8 @@ FCE_INLINE Coefficients<Vec> broadcast_lane(Coefficients<Vec>& group, int i) {
           of_exp == of_exp ? of_exp : splat<Vec>(kNaN),
           all(group.of_target),
           all(group.of_soft_target),
-          all(group.of_entropy)};
+          all(group.of_log),
+          all(group.log2_sum_ratio)};
 }
 
 }  // namespace

@@ -18,7 +18,7 @@ namespace fused_ce::cpu {
 class Schedule {
  public:
   Schedule(const Problem& p, const Kernels& kernels) : p_(p), kernels_(kernels) {
-    const bool rows = p.logits.class_stride == 1;
+    const bool rows = classes_are_adjacent(p);
     // Small enough to be still in cache when forward goes on to write the gradient.
     const int fit = kBatchLogits / p.classes;
     batch_size_ = std::clamp(rows ? fit : 4 * fit / 64 * 64, rows ? 1 : 64, kMaxBatch);
@@ -33,7 +33,7 @@ class Schedule {
   Totals<double> forward() const {
     if (segments_ > 1) return forward_by_segments();
     const bool keeps_exponentials = p_.gradient.data && p_.kind == Kind::kPlain &&
-                                    p_.logits.class_stride == 1 && p_.classes > kLongestShortRow;
+                                    classes_are_adjacent(p_) && p_.classes > kLongestShortRow;
     const int64_t floats = keeps_exponentials ? batch_size_ * scratch_floats(p_.classes) : 0;
     const std::unique_ptr<float[]> scratch(floats ? new float[floats * threads_] : nullptr);
     std::vector<Totals<double>> parts(batches_);

@@ -11,7 +11,8 @@ namespace {
 // rules out the costly soft cap.
 template <Kind K>
 FCE_INLINE bool has_short_rows(const Problem& p) {
-  return K != Kind::kToken && p.classes <= kShortRowVectors * kLanes && !is_capped<K>(p);
+  return K != Kind::kToken && kFindsMax<K> && p.classes <= kShortRowVectors * kLanes &&
+         !is_capped<K>(p) && !is_teacher_capped<K>(p);
 }
 
 // Fills one lane of `s` for each of `rows` rows from `place`.

@@ -1,24 +1,7 @@
 // Moves elements between memory and registers, 16 bytes at a time at any alignment.
 #pragma once
 
-#include "cuda/intrinsics.cuh"
-#include "statistics.h"
-
-namespace fused_ce {
-namespace {
-
-template <>
-struct Math<float> {
-  using Int = int;
-  static FCE_INLINE float max(float a, float b) { return fmaxf(a, b); }
-  static FCE_INLINE float exp2(float x) { return cuda::fast_exp2(x); }
-  // Not tanh.approx: its error of 2^-11 is multiplied by the cap.
-  static FCE_INLINE float tanh(float x) { return tanhf(x); }
-  static FCE_INLINE float log(float x) { return logf(x); }
-};
-
-}  // namespace
-}  // namespace fused_ce
+#include "cuda/math.cuh"
 
 namespace fused_ce::cuda {
 namespace {

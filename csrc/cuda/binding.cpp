@@ -9,28 +9,29 @@ namespace {
 
 using torch::stable::accelerator::DeviceGuard;
 
-struct Backend {
-  template <bool Forward>
-  static void run(const Problem& p, const Tensor& logits) {
-    STD_TORCH_CHECK(logits.is_cuda(), "fused_ce: the logits must be on a GPU");
-    const auto device = logits.get_device_index();
-    const DeviceGuard guard(device);
-    void* stream = nullptr;
+struct Queue {
+  const int32_t device;
+  const DeviceGuard guard;
+  void* stream = nullptr;
+
+  explicit Queue(const Tensor& like) : device(device_of(like)), guard(device) {
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
-    run_on_stream<Forward>(p, logits, device, stream);
   }
 
-  static constexpr auto forward = run<true>, backward = run<false>;
+  static int32_t device_of(const Tensor& like) {
+    STD_TORCH_CHECK(like.is_cuda(), "fused_ce: the logits must be on a GPU");
+    return like.get_device_index();
+  }
 };
 
 void require_code(int64_t device) {
   const DeviceGuard guard{int32_t(device)};
-  require_device_code<float>();
+  require_device_code();
 }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(fused_ce, CUDA, m) { register_operators<Backend>(m, "cuda"); }
+STABLE_TORCH_LIBRARY_IMPL(fused_ce, CUDA, m) { register_operators<BackendOn<Queue>>(m, "cuda"); }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_ce, m) {
   m.def("cuda_require_code(int device) -> ()");

@@ -51,6 +51,12 @@ FCE_INLINE float fast_exp2(float x) {
   return out;
 }
 
+FCE_INLINE float fast_reciprocal(float x) {
+  float out;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(out) : "f"(x));
+  return out;
+}
+
 FCE_INLINE float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
 
 // Rounds two values; the first goes to the low half, which is the lower address.

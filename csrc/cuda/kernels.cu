@@ -2,6 +2,14 @@
 #include "cuda/rows.cuh"
 #include "cuda/walks.cuh"
 
+// The float build also has the kernels that read no logits.
+#define FCE_PASTE(a, b) a##b
+#define FCE_IS_FLOAT(element) FCE_PASTE(FCE_IS_FLOAT_, element)
+#define FCE_IS_FLOAT_float 1
+#if FCE_IS_FLOAT(FUSED_CE_ELEMENT)
+#include "cuda/shards.cuh"
+#endif
+
 namespace fused_ce::cuda {
 namespace {
 
@@ -22,6 +30,11 @@ void launch_pass(const Problem& p, const Shape& shape, Workspace workspace, void
          workspace);
 }
 
+void finish_total(const Problem& p, unsigned blocks, Workspace workspace, void* stream) {
+  const int threads = blocks > 8 * kSmallBlock ? kMaxThreads : kSmallBlock;
+  if (p.total) launch(sum_totals, 1, 1, threads, 0, stream, p, blocks, workspace);
+}
+
 template <Kind K, class T>
 void forward_as(const Problem& p, const Context& context) {
   Shape shape = shape_for<T>(p, p.gradient.data ? Pass::kTwoPass : Pass::kForward, context);
@@ -31,11 +44,12 @@ void forward_as(const Problem& p, const Context& context) {
 
   const bool sliced = shape.slices > 1;
   const auto blocks = sliced ? unsigned(divide_up(p.positions, kSmallBlock / kWarp)) : shape.blocks;
-  const size_t slice_bytes = sliced ? p.positions * shape.slices * sizeof(Stats<float>) : 0;
-  const size_t bytes = slice_bytes + (p.total ? blocks * sizeof(Totals<float>) : 0);
+  const size_t total_bytes = p.total ? blocks * sizeof(Totals<float>) : 0;
+  const size_t bytes =
+      total_bytes + (sliced ? p.positions * shape.slices * sizeof(Stats<float>) : 0);
   char* memory = bytes ? static_cast<char*>(context.workspace(bytes)) : nullptr;
-  const Workspace workspace = {reinterpret_cast<Stats<float>*>(memory),
-                               reinterpret_cast<Totals<float>*>(memory + slice_bytes)};
+  const Workspace workspace = {reinterpret_cast<Totals<float>*>(memory),
+                               reinterpret_cast<Stats<float>*>(memory + total_bytes)};
 
   if (!one_kernel) {
     launch_pass<K, T, Pass::kForward>(p, shape, workspace, context.stream);
@@ -46,10 +60,7 @@ void forward_as(const Problem& p, const Context& context) {
     launch(merge_slices<K, T>, blocks, 1, kSmallBlock, 0, context.stream, p, shape.slices,
            workspace);
   }
-  if (p.total) {
-    const int threads = blocks > 4 * kSmallBlock ? kMaxThreads : kSmallBlock;
-    launch(sum_totals, 1, 1, threads, 0, context.stream, p, blocks, workspace);
-  }
+  finish_total(p, blocks, workspace, context.stream);
   if (p.gradient.data && !one_kernel) backward<T>(p, context);
 }
 
@@ -68,13 +79,24 @@ void backward(const Problem& p, const Context& context) {
   });
 }
 
-template <class T>
-void require_device_code() {
-  require_code(sum_totals);
-}
-
 template void forward<FUSED_CE_ELEMENT>(const Problem&, const Context&);
 template void backward<FUSED_CE_ELEMENT>(const Problem&, const Context&);
-template void require_device_code<FUSED_CE_ELEMENT>();
+
+#if FCE_IS_FLOAT(FUSED_CE_ELEMENT)
+void pack_message(const Packing& packing, const Context& context) {
+  const unsigned blocks = grid_size(1 + divide_up(packing.floats, kMaxThreads));
+  launch(pack_kernel, blocks, 1, kMaxThreads, 0, context.stream, packing);
+}
+
+void merge_messages(const Problem& p, const Messages& messages, const Context& context) {
+  const unsigned blocks = grid_size(divide_up(p.positions, kSmallBlock));
+  void* memory = p.total ? context.workspace(blocks * sizeof(Totals<float>)) : nullptr;
+  const Workspace workspace = {static_cast<Totals<float>*>(memory)};
+  launch(merge_kernel, blocks, 1, kSmallBlock, 0, context.stream, p, messages, workspace);
+  finish_total(p, blocks, workspace, context.stream);
+}
+
+void require_device_code() { require_code(sum_totals); }
+#endif
 
 }  // namespace fused_ce::cuda

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <functional>
 
+#include "messages.h"
 #include "problem.h"
 
 namespace fused_ce::cuda {
@@ -27,7 +28,8 @@ template <class T>
 void forward(const Problem&, const Context&);
 template <class T>
 void backward(const Problem&, const Context&);
-template <class T>
+void pack_message(const Packing&, const Context&);
+void merge_messages(const Problem&, const Messages&, const Context&);
 void require_device_code();
 
 }  // namespace fused_ce::cuda

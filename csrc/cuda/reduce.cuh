@@ -9,8 +9,8 @@ namespace fused_ce::cuda {
 namespace {
 
 struct Workspace {
+  Totals<float>* totals;  // one per block; first, since it has the stricter alignment
   Stats<float>* slices;   // (positions, slices)
-  Totals<float>* totals;  // one per block
 };
 
 // All threads of the warp call this; each run of `width` lanes gets its own result.
@@ -18,12 +18,15 @@ template <Kind K>
 FCE_INLINE Stats<float> merge_lanes(const Problem& p, Stats<float> s, int width) {
   // Agreeing on the maximum first costs one exponential, not one per step.
   float max = s.max, teacher_max = s.teacher_max;
-  for (int distance = width / 2; distance > 0; distance /= 2) {
+  FCE_NO_UNROLL
+  for (int distance = width / 2; kFindsMax<K> && distance > 0; distance /= 2) {
     max = fmaxf(max, shuffle_xor(max, distance));
-    if (K == Kind::kDivergence)
+    if (K == Kind::kDivergence) {
       teacher_max = fmaxf(teacher_max, shuffle_xor(teacher_max, distance));
+    }
   }
   rescale<K>(p, s, max, teacher_max);
+  FCE_NO_UNROLL
   for (int distance = width / 2; distance > 0; distance /= 2) {
     FCE_UNROLL
     for (int i = 0; i < kSlots<K>; ++i) s.sums.at[i] += shuffle_xor(s.sums.at[i], distance);
@@ -62,6 +65,7 @@ FCE_INLINE Totals<F> sum_block(Totals<F> t) {
   }
   if (threadIdx.x % kWarp == 0) warps[threadIdx.x / kWarp] = t;
   sync_block();
+  FCE_NO_UNROLL
   for (unsigned warp = 1; threadIdx.x == 0 && warp < blockDim.x / kWarp; ++warp) {
     t.loss += warps[warp].loss;
     t.weight += warps[warp].weight;
@@ -71,6 +75,9 @@ FCE_INLINE Totals<F> sum_block(Totals<F> t) {
 
 // The position that this thread works on. Threads past the last one stay for the barriers, and
 // touch no memory.
+//
+// A thread stalls where it first uses a loaded value. So only the target is read here, since it
+// says whether to read the row; the rest is read in one go, and used after other work.
 template <Kind K, class T>
 struct Position {
   const Problem& p;
@@ -78,7 +85,7 @@ struct Position {
   const int lane;  // within the group
   const bool exists;
   const Place place;
-  const Label<float> label;
+  const int64_t target;
 
   FCE_INLINE Position(const Problem& p, int group_shift)
       : p(p),
@@ -86,14 +93,31 @@ struct Position {
         lane(threadIdx.x & ((1 << group_shift) - 1)),
         exists(index < p.positions),
         place(p, index),
-        label(exists ? read_label(p, index) : Label<float>{0, -1, 0.f, 0.f}) {}
+        target(exists ? read_target(p, index) : p.ignore_index) {}
 
-  FCE_INLINE bool is_read() const { return kReadsIgnored<K> ? exists : label.kept; }
+  FCE_INLINE bool is_read() const { return kReadsIgnored<K> ? exists : target != p.ignore_index; }
   FCE_INLINE bool is_leader() const { return exists && lane == 0; }
 
-  // The raw logit at the target, from this position's `logits`.
-  FCE_INLINE float logit_at_target(const T* logits) const {
-    return label.column >= 0 ? widen(logits[label.column * p.logits.class_stride]) : 0.f;
+  FCE_INLINE Stats<float> start() const {
+    return initial_stats<K, float>(p, [&](const float* row) { return exists ? row[index] : 1.f; });
+  }
+
+  FCE_INLINE Label<float> label() const {
+    return make_label<K>(p, target, exists ? read_sample_weight(p, index) : 0.f);
+  }
+
+  // From this position's `logits`.
+  FCE_INLINE T logit_at_target(const Label<float>& label, const T* logits) const {
+    return label.column >= 0 ? logits[label.column * p.logits.class_stride] : T{};
+  }
+
+  FCE_INLINE Upstream<K, float> upstream() const {
+    Upstream<K, float> out = {{}, p.denominator ? *p.denominator : 1.f};
+    FCE_UNROLL
+    for (int row = 0; row < kValues<K>; ++row) {
+      if (exists) out.at[row] = p.upstream[(row * p.positions + index) * p.upstream_stride];
+    }
+    return out;
   }
 
   FCE_INLINE void write_slice(const Stats<float>& stats, const Workspace& workspace) const {
@@ -101,44 +125,31 @@ struct Position {
   }
 
   // All threads of the block call this, once.
-  FCE_INLINE void write(const Result<float>& result, int prediction, int group,
-                        const Workspace& workspace) const {
+  FCE_INLINE void write(const Result<K, float>& result, const Label<float>& label, int prediction,
+                        int group, const Workspace& workspace) const {
     Totals<float> totals = {};
     if (is_leader()) {
-      FCE_ASSERT((!p.target || !is_bad_target(p, p.target[index])) && "target out of bounds");
-      FCE_UNROLL
-      for (int row = 0; row < kSavedRows; ++row) {
-        p.stats[row * p.positions + index] = result.saved[row];
+      // Only a NaN weight can stand for a bad target.
+      if (!kHasTeacher<K> && label.weight != label.weight) {
+        FCE_ASSERT(!is_bad_target(p, p.target[index]) && "target out of bounds");
       }
-      FCE_UNROLL
-      for (int row = 0; row < kValues<K>; ++row) {
-        if (p.values) p.values[row * p.positions + index] = result.values[row];
-      }
+      write_result(p, index, result);
       if (K == Kind::kToken) p.prediction[index] = prediction;
-      totals = {result.values[0], label.weight};
+      totals = {result.values[0], label.share()};
     }
     if (K == Kind::kToken || !p.total) return;
     if (group <= kWarp) totals = sum_block(totals);
     if (threadIdx.x == 0) workspace.totals[blockIdx.x] = totals;
   }
 
-  FCE_INLINE Coefficients<float> coefficients(const float (&saved)[kSavedRows]) const {
-    if (!exists) return {};
-    float upstream[3] = {};
-    FCE_UNROLL
-    for (int row = 0; row < kValues<K>; ++row) {
-      upstream[row] = p.upstream[(row * p.positions + index) * p.upstream_stride];
-    }
-    return gradient_coefficients<K>(p, saved, label, upstream);
-  }
-
   FCE_INLINE Coefficients<float> saved_coefficients() const {
-    float saved[kSavedRows] = {};
+    float saved[kSavedRows<K>] = {};
     FCE_UNROLL
-    for (int row = 0; row < kSavedRows; ++row) {
-      if (exists) saved[row] = p.stats[row * p.positions + index];
+    for (int row = 0; row < kSavedRows<K>; ++row) {
+      if (exists) saved[row] = saved_row<K>(p, row)[index];
     }
-    return coefficients(saved);
+    const Upstream<K, float> above = upstream();
+    return gradient_coefficients<K>(p, saved, label(), above);
   }
 };
 
@@ -160,18 +171,29 @@ merge_slices(const Problem p, int slices, Workspace workspace) {
   const Stats<float> stats = merge_lanes<K>(
       p, has_slice ? workspace.slices[position.index * slices + position.lane] : no_stats<float>(),
       kWarp);
-  const float target_logit = position.logit_at_target(position.place.template in<T>(p.logits));
-  position.write(finalize<K>(p, stats, position.label, target_logit), stats.argmax, kWarp,
+  const Label<float> label = position.label();
+  const T target_logit = position.logit_at_target(label, position.place.template in<T>(p.logits));
+  position.write(finalize<K>(p, stats, label, widen(target_logit)), label, stats.argmax, kWarp,
                  workspace);
 }
 
 // One block.
 FCE_KERNEL(kMaxThreads, 1) sum_totals(const Problem p, unsigned count, Workspace workspace) {
+  constexpr int kLoads = 8;  // issued before the first is used
   Totals<double> totals = {};
-  for (unsigned i = threadIdx.x; i < count; i += blockDim.x) {
-    const Totals<float> part = workspace.totals[i];
-    totals.loss += part.loss;
-    totals.weight += part.weight;
+  FCE_NO_UNROLL
+  for (unsigned first = threadIdx.x; first < count; first += kLoads * blockDim.x) {
+    Totals<float> parts[kLoads] = {};
+    FCE_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      const unsigned block = first + i * blockDim.x;
+      if (block < count) parts[i] = workspace.totals[block];
+    }
+    FCE_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      totals.loss += parts[i].loss;
+      totals.weight += parts[i].weight;
+    }
   }
   totals = sum_block(totals);
   if (threadIdx.x == 0) write_total(p, totals);

@@ -6,14 +6,13 @@
 namespace fused_ce::cuda {
 namespace {
 
-// Vectors that a thread loads before it uses the first.
-constexpr int kInFlight = 4;
-
 // One slice of one row: single elements up to a 16-byte boundary, vectors, then single elements.
 // The boundaries are the gradient's if it is written, since only loads can be realigned.
 template <Kind K, class T, Pass P>
 class Row {
   static constexpr int V = kWidth<T>;
+  // Vectors of logits that a thread loads before it uses the first. A teacher doubles the bytes.
+  static constexpr int kInFlight = kHasTeacher<K> ? 2 : 4;
 
  public:
   FCE_INLINE Row(const Position<K, T>& position, const Shape& shape)
@@ -39,17 +38,8 @@ class Row {
 
   FCE_INLINE const T* logits() const { return logits_; }
 
-  FCE_INLINE Stats<float> compute_stats() const {
-    OnlineSoftmax<K, float> online;
-    const auto add_singles = [&](int begin, int end) {
-      FCE_NO_UNROLL
-      for (int column = begin + lane_; column < end; column += group_) {
-        Element<float> single[1];
-        read_single(column, single);
-        online.add_elements(p_, single, column);
-      }
-    };
-    add_singles(slice_.begin, body_);
+  FCE_INLINE Stats<float> compute_stats(const Stats<float>& start) const {
+    OnlineSoftmax<K, float> online = {start};
     for (int first = lane_; first < vectors_; first += kInFlight * group_) {
       for_each_vector<false>(first, [&](int vector, uint4 raw) {
         if (P == Pass::kTwoPass && vector < stashed_) stash_[vector] = raw;
@@ -58,26 +48,54 @@ class Row {
         online.add_elements(p_, elements, column_of(vector));
       });
     }
-    add_singles(column_of(vectors_), slice_.end);
-    return online.stats;
+    for_each_single([&](int column) {
+      Element<float> single[1];
+      read_single(column, single);
+      online.add_elements(p_, single, column);
+    });
+    return online.finish(p_);
   }
 
   // Each thread writes just the elements that it reads, so this works in place, and the stash
   // needs no barrier.
   FCE_INLINE void write_gradient(const Coefficients<float>& coeffs) const {
-    const auto write_singles = [&](int begin, int end) {
-      FCE_NO_UNROLL
-      for (int column = begin + lane_; column < end; column += group_) {
-        Element<float> single[1];
-        if (coeffs.active) read_single(column, single);
-        gradient_[column] =
-            narrow<T>(coeffs.active ? gradient_of<K>(p_, coeffs, single[0], column) : 0.f);
-      }
-    };
-    write_singles(slice_.begin, body_);
-    write_singles(column_of(vectors_), slice_.end);
+    write_vectors(coeffs);
+    for_each_single([&](int column) {
+      Element<float> single[1];
+      if (coeffs.active) read_single(column, single);
+      gradient_[column] =
+          narrow<T>(coeffs.active ? gradient_of<K>(p_, coeffs, single[0], column) : 0.f);
+    });
+  }
+
+ private:
+  const Problem& p_;
+  const T* logits_;
+  T* gradient_;
+  int64_t soft_target_offset_;
+  Slice slice_;
+  int lane_, group_;
+  int stashed_;
+  uint4* stash_;
+  int body_, vectors_;  // the first vector's column, and how many there are
+  int skew_;            // of the logits' vectors
+
+  FCE_INLINE int column_of(int vector) const { return body_ + vector * V; }
+
+  // The head and the tail. They come after the vectors, whose loads then wait for nothing.
+  template <class Use>
+  FCE_INLINE void for_each_single(Use use) const {
+    const int skipped = vectors_ * V;
+    FCE_NO_UNROLL
+    for (int column = slice_.begin + lane_; column < slice_.end - skipped; column += group_) {
+      use(column < body_ ? column : column + skipped);
+    }
+  }
+
+  FCE_INLINE void write_vectors(const Coefficients<float>& coeffs) const {
     uint4* const sink = reinterpret_cast<uint4*>(gradient_ + body_);
     if (!coeffs.active) {
+      FCE_NO_UNROLL
       for (int vector = lane_; vector < vectors_; vector += group_) {
         stream16(sink + vector, uint4{});
       }
@@ -88,7 +106,7 @@ class Row {
       Element<float> elements[V];
       read_vector(raw, column, elements);
       float out[V];
-      if (unsigned(coeffs.column - column) < V) {
+      if (!kHasTeacher<K> && unsigned(coeffs.column - column) < V) {
         FCE_UNROLL
         for (int i = 0; i < V; ++i) out[i] = gradient_of<K>(p_, coeffs, elements[i], column + i);
       } else {
@@ -109,20 +127,6 @@ class Row {
       }
     }
   }
-
- private:
-  const Problem& p_;
-  const T* logits_;
-  T* gradient_;
-  int64_t soft_target_offset_;
-  Slice slice_;
-  int lane_, group_;
-  int stashed_;
-  uint4* stash_;
-  int body_, vectors_;  // the first vector's column, and how many there are
-  int skew_;            // of the logits' vectors
-
-  FCE_INLINE int column_of(int vector) const { return body_ + vector * V; }
 
   // The aligned 16 bytes in which a vector of logits starts. A 32-bit offset saves registers.
   FCE_INLINE uint4 load_around(int vector) const {
@@ -198,14 +202,19 @@ rows_kernel(const Problem p, const Shape shape, Workspace workspace) {
   if constexpr (P == Pass::kBackward) {
     if (position.exists) row.write_gradient(position.saved_coefficients());
   } else {
-    const float target_logit = position.logit_at_target(row.logits());
-    const Stats<float> stats = merge_group<K>(
-        p, position.is_read() ? row.compute_stats() : no_stats<float>(), shape.group);
+    Stats<float> stats = position.start();
+    if (position.is_read()) stats = row.compute_stats(stats);
+    // These loads are under way while the group meets.
+    const Label<float> label = position.label();
+    const T target_logit = position.logit_at_target(label, row.logits());
+    const auto upstream = P == Pass::kTwoPass ? position.upstream() : Upstream<K, float>{};
+    stats = merge_group<K>(p, stats, shape.group);
     if (P == Pass::kForward && shape.slices > 1) return position.write_slice(stats, workspace);
-    const Result<float> result = finalize<K>(p, stats, position.label, target_logit);
-    position.write(result, stats.argmax, shape.group, workspace);
-    if (P == Pass::kTwoPass && position.exists)
-      row.write_gradient(position.coefficients(result.saved));
+    const Result<K, float> result = finalize<K>(p, stats, label, widen(target_logit));
+    position.write(result, label, stats.argmax, shape.group, workspace);
+    if (P == Pass::kTwoPass && position.exists) {
+      row.write_gradient(gradient_coefficients<K>(p, result.saved, label, upstream));
+    }
   }
 }
 

@@ -38,9 +38,10 @@ class LaunchTables {
     tables_[{device, DType(dtype)}] = table;
   }
 
-  static Tuning find(int64_t device, DType dtype, int64_t row_bytes) {
+  static Tuning find(int64_t device, const Problem& p) {
+    const int64_t row_bytes = int64_t{p.classes} * bytes_of(p.logits.dtype);
     const std::lock_guard lock(mutex_);
-    const std::vector<Tuning>& table = tables_[{device, dtype}];
+    const std::vector<Tuning>& table = tables_[{device, p.logits.dtype}];
     const Tuning* row = table.empty() ? kLaunchTable : table.data();
     while (row_bytes > row->max_row_bytes) ++row;
     return *row;
@@ -68,17 +69,43 @@ void register_launch_tables(Library& m, const std::string& backend) {
   m.impl(set.c_str(), TORCH_BOX(&LaunchTables::set));
 }
 
-template <bool Forward>
-void run_on_stream(const Problem& p, const Tensor& logits, int64_t device, void* stream) {
-  const int64_t row_bytes = int64_t{p.classes} * bytes_of(p.logits.dtype);
-  // torch's allocator orders reuse on the current stream, so this may be freed once launched.
-  MaybeTensor memory;
-  const Context context = {stream, LaunchTables::find(device, p.logits.dtype, row_bytes),
-                           [&](size_t bytes) {
-                             memory = new_empty(logits, {int64_t(bytes)}, ScalarType::Byte);
-                             return memory->mutable_data_ptr();
-                           }};
-  with_dtype(p.logits.dtype, [&]<class T>(T) { (Forward ? forward<T> : backward<T>)(p, context); });
-}
+// A Backend for binding.h. Queue(tensor) enters the tensor's `device`, and has its `stream`.
+template <class Queue>
+class BackendOn {
+ public:
+  static void forward(const Problem& p, const Tensor& like) {
+    run(like, &p, [&](const Context& context) {
+      with_dtype(p.logits.dtype, [&]<class T>(T) { cuda::forward<T>(p, context); });
+    });
+  }
+
+  static void backward(const Problem& p, const Tensor& like) {
+    run(like, &p, [&](const Context& context) {
+      with_dtype(p.logits.dtype, [&]<class T>(T) { cuda::backward<T>(p, context); });
+    });
+  }
+
+  static void pack(const Packing& packing, const Tensor& like) {
+    run(like, nullptr, [&](const Context& context) { pack_message(packing, context); });
+  }
+
+  static void merge(const Problem& p, const Messages& messages, const Tensor& like) {
+    run(like, nullptr, [&](const Context& context) { merge_messages(p, messages, context); });
+  }
+
+ private:
+  // Only a problem with logits has a row in the launch table.
+  template <class Launch>
+  static void run(const Tensor& like, const Problem* p, Launch launch) {
+    const Queue queue(like);
+    // torch's allocator orders reuse on the current stream, so this may be freed once launched.
+    MaybeTensor memory;
+    const auto workspace = [&](size_t bytes) {
+      memory = new_empty(like, {int64_t(bytes)}, ScalarType::Byte);
+      return memory->mutable_data_ptr();
+    };
+    launch(Context{queue.stream, p ? LaunchTables::find(queue.device, *p) : Tuning{}, workspace});
+  }
+};
 
 }  // namespace fused_ce::cuda

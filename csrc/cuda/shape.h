@@ -19,7 +19,7 @@ constexpr int kMaxStagedClasses = 32;
 
 // The kinds that read a second operand need more than the 64 registers that 1024 threads leave.
 template <Kind K>
-constexpr int kMaxRowThreads = K == Kind::kGeneral || K == Kind::kDivergence ? 512 : kMaxThreads;
+constexpr int kMaxRowThreads = K == Kind::kPlain || K == Kind::kToken ? kMaxThreads : 512;
 
 struct Shape {
   bool rows;        // threads share a row; otherwise each walks one position alone
@@ -41,11 +41,16 @@ struct Device {
 
 inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+inline unsigned grid_size(int64_t blocks) {
+  if (blocks > INT32_MAX) throw std::runtime_error("fused_ce: too many positions for one launch");
+  return unsigned(blocks);
+}
+
 inline Shape choose_shape(const Problem& p, int element_bytes, Pass pass, const Device& device,
                           const Tuning& tuning) {
   const int64_t row_bytes = int64_t{p.classes} * element_bytes;
   const auto is_packed = [&](const Operand& o) { return !o.data || o.inner_stride == p.classes; };
-  const bool adjacent = p.logits.class_stride == 1;
+  const bool adjacent = classes_are_adjacent(p);
 
   Shape s = {};
   // Short rows that are no whole number of vectors would be all head and tail.
@@ -63,8 +68,7 @@ inline Shape choose_shape(const Problem& p, int element_bytes, Pass pass, const 
   s.threads = s.group > kWarp ? s.group : kSmallBlock;
   const int per_block = s.threads / s.group;
   const int64_t blocks = divide_up(p.positions, per_block);
-  if (blocks > INT32_MAX) throw std::runtime_error("fused_ce: too many positions for one launch");
-  s.blocks = unsigned(blocks);
+  s.blocks = grid_size(blocks);
 
   // Slices are added until each multiprocessor has 512 threads, while each thread keeps 64 bytes
   // of a row, or 64 planes.

@@ -47,14 +47,14 @@ struct Walk {
     if (column < slice.end) f(column, slice.end - column);
   }
 
-  FCE_INLINE Stats<float> compute_stats() const {
-    OnlineSoftmax<K, float> online;
+  FCE_INLINE Stats<float> compute_stats(const Stats<float>& start) const {
+    OnlineSoftmax<K, float> online = {start};
     for_each_tile([&](int column, int count) {
       Element<float> tile[kTile];
       read(column, count, tile);
       online.add_elements(p, tile, column, count);
     });
-    return online.stats;
+    return online.finish(p);
   }
 
   // Ignored positions store their zeros in step with their neighbours, so that stores coalesce.
@@ -115,12 +115,17 @@ walks_kernel(const Problem p, const Shape shape, Workspace workspace) {
   if constexpr (P == Pass::kBackward) {
     coeffs = position.saved_coefficients();
   } else {
-    const Stats<float> stats = position.is_read() ? walk.compute_stats() : no_stats<float>();
+    Stats<float> stats = position.start();
+    if (position.is_read()) stats = walk.compute_stats(stats);
     if (P == Pass::kForward && shape.slices > 1) return position.write_slice(stats, workspace);
-    const Result<float> result =
-        finalize<K>(p, stats, position.label, position.logit_at_target(logits));
-    position.write(result, stats.argmax, 1, workspace);
-    if constexpr (P == Pass::kTwoPass) coeffs = position.coefficients(result.saved);
+    const Label<float> label = position.label();
+    const T target_logit = position.logit_at_target(label, logits);
+    const auto upstream = P == Pass::kTwoPass ? position.upstream() : Upstream<K, float>{};
+    const Result<K, float> result = finalize<K>(p, stats, label, widen(target_logit));
+    position.write(result, label, stats.argmax, 1, workspace);
+    if constexpr (P == Pass::kTwoPass) {
+      coeffs = gradient_coefficients<K>(p, result.saved, label, upstream);
+    }
   }
 
   if constexpr (P != Pass::kForward) {

@@ -5,13 +5,11 @@
 namespace fused_ce::cuda {
 namespace {
 
-struct Backend {
-  template <bool Forward>
-  static void run(const Problem& p, const Tensor& logits) {
-    run_on_stream<Forward>(p, logits, -1, nullptr);
-  }
+struct Queue {
+  const int32_t device = -1;
+  void* stream = nullptr;
 
-  static constexpr auto forward = run<true>, backward = run<false>;
+  explicit Queue(const Tensor&) {}
 };
 
 void configure(int64_t multiprocessors, bool reversed) {
@@ -21,7 +19,9 @@ void configure(int64_t multiprocessors, bool reversed) {
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(fused_ce, CPU, m) { register_operators<Backend>(m, "cuda_host"); }
+STABLE_TORCH_LIBRARY_IMPL(fused_ce, CPU, m) {
+  register_operators<BackendOn<Queue>>(m, "cuda_host");
+}
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_ce, m) {
   m.def("cuda_host_configure(int multiprocessors, bool reversed) -> ()");

@@ -372,6 +372,3 @@ def define_compare_ranks(function: Callable[..., Tensor]) -> None:
 
 for _backend in ("cpu", "cuda"):
     define_backend(_backend)
-    # The native libraries have no kernels for these two yet.
-    for _name in ("pack", "merge"):
-        OPERATORS[f"{_backend}_{_name}"] = lambda *a, n=_name: OPERATORS[f"torch_{n}"](*a)

@@ -69,6 +69,7 @@ inline uint32_t funnel_shift(uint32_t low, uint32_t high, int bits) {
 inline float as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t as_bits(float value) { return std::bit_cast<uint32_t>(value); }
 inline float fast_exp2(float x) { return x < -126.f ? 0.f : exp2f(x); }
+inline float fast_reciprocal(float x) { return 1.f / x; }
 inline float half_to_float(uint16_t bits) { return c10::Half(bits, c10::Half::from_bits()); }
 
 inline uint32_t round_pair(BFloat16, float first, float second) {

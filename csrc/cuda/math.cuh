@@ -1,0 +1,57 @@
+// Elementary functions for one thread, on the GPU's approximate exponential and reciprocal.
+#pragma once
+
+#include "cuda/intrinsics.cuh"
+#include "functions.h"
+
+namespace fused_ce {
+namespace {
+
+template <>
+struct Math<float> {
+  using Int = int;
+  static FCE_INLINE float max(float a, float b) { return fmaxf(a, b); }
+  static FCE_INLINE float min(float a, float b) { return fminf(a, b); }
+  static FCE_INLINE float abs(float x) { return fabsf(x); }
+  static FCE_INLINE float divide(float a, float b) { return a * cuda::fast_reciprocal(b); }
+  static FCE_INLINE float exp2(float x) { return cuda::fast_exp2(x); }
+  static FCE_INLINE float log(float x) { return logf(x); }
+
+  static FCE_INLINE Ratio<float> exp2_ratio(float t) {
+    const float value = exp2(t), x = t * kLn2;
+    return {value, abs(x) < 0.25f ? expm1_small(x) : value - 1.f};
+  }
+
+  static FCE_INLINE Split<float> split(float x) {
+    const uint32_t exponent_bits = (cuda::as_bits(x) - kSqrtHalfBits) & 0xff800000u;
+    return {cuda::as_float(cuda::as_bits(x) - exponent_bits), float(int(exponent_bits)) * 0x1p-23f};
+  }
+
+  // x becomes tanh(scale * x). The cap multiplies the error, which rules out tanh.approx's 2^-11.
+  template <int N>
+  static FCE_INLINE void tanh(float (&x)[N], float scale, float cap) {
+    float u[N];
+    FCE_UNROLL
+    for (int i = 0; i < N; ++i) {
+      const float e = exp2(abs(x[i]) * (scale * (-2 * kLog2e)));
+      const float reciprocal = cuda::fast_reciprocal(1.f + e);
+      u[i] = copysignf(fmaf(-e, reciprocal, reciprocal), x[i]);
+    }
+    // That errs by up to 6e-8 near 0, so a larger cap needs a series there.
+    if (cap > 50.f) {
+      FCE_UNROLL
+      for (int i = 0; i < N; ++i) {
+        const float y = x[i] * scale, y2 = y * y;
+        // A minimax fit on [-1/2, 1/2], to a relative 2e-8.
+        const float series =
+            -0.333331439f + y2 * (0.133258781f + y2 * (-0.053045422f + y2 * 0.0172413183f));
+        u[i] = y2 < 0.25f ? y + y * y2 * series : u[i];
+      }
+    }
+    FCE_UNROLL
+    for (int i = 0; i < N; ++i) x[i] = u[i];
+  }
+};
+
+}  // namespace
+}  // namespace fused_ce
