@@ -106,3 +106,20 @@ def test_nothing_checked_is_no_pass(capsys):
         with pytest.raises(SystemExit, match="2"):
             main(["check", flags])
         assert words in capsys.readouterr().err
+
+
+GPUS_THAT_DO_NOT_WORK = """
+import sys, torch
+from fused_ce._cli import main
+torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 3
+torch.cuda.get_device_name = lambda device: "AAB"[device.index]
+torch.cuda.get_device_capability = lambda index: (9, 0)
+print(main(["status", "--backend", "cuda", "cpu"]), main(["check", "--backend", "cuda"]))
+"""
+
+
+def test_the_status_covers_every_gpu_and_the_check_one_of_each_model():
+    report = succeed(sys.executable, "-c", GPUS_THAT_DO_NOT_WORK)
+    assert re.findall(r"cuda    missing on cuda:(\d)", report) == list("01202")
+    assert report.count("cpu     ok") == 1
+    assert report.endswith("0 1\n")

@@ -18,9 +18,22 @@ def gpu(request):
         yield chosen
 
 
+def weight_for(x):
+    return torch.arange(300.0 * x.shape[1], device=x.device).sin().view(300, -1) / 16
+
+
 def head(x, target):
-    weight = torch.arange(300.0 * x.shape[1], device=x.device).sin().view(300, -1) / 16
-    return fused_ce.linear_cross_entropy(x, weight, target.clamp(max=299), chunk_size=4)
+    return fused_ce.linear_cross_entropy(x, weight_for(x), target.clamp(max=299), chunk_size=4)
+
+
+def head_stats(x, target):
+    stats = fused_ce.linear_token_stats(x, weight_for(x), target.clamp(max=299), chunk_size=64)
+    return (stats.log_prob + stats.entropy).mean()
+
+
+def two_heads(x, target):
+    teacher = x.detach().flip(1), weight_for(x)
+    return fused_ce.linear_kl_div(x, weight_for(x), *teacher, beta=0.5, mask=target >= 0)
 
 
 CALLS = {
@@ -29,7 +42,14 @@ CALLS = {
     "wrong guess": lambda x, t: fused_ce.cross_entropy(x, t, expected_grad=2.0, denominator=3),
     "token": lambda x, t: fused_ce.token_stats(x, t).log_prob.sum(),
     "divergence": lambda x, t: fused_ce.kl_div_with_logits(x, x.detach().flip(1)),
+    "masked Jensen-Shannon": lambda x, t: fused_ce.kl_div_with_logits(
+        x, x.flip(1), beta=0.5, mask=t >= 0
+    ),
+    "K targets": lambda x, t: fused_ce.token_stats(x, torch.stack([t, t], 1)).log_prob.sum(),
+    "sample_weight": lambda x, t: fused_ce.cross_entropy(x, t, sample_weight=1.0 + t % 3),
     "linear": head,
+    "linear_token_stats": head_stats,
+    "linear_kl_div": two_heads,
 }
 
 
@@ -37,6 +57,15 @@ def step(call, x, target):
     x = x.detach().requires_grad_()
     loss = call(x, target)
     return loss.detach(), torch.autograd.grad(loss, x)[0]
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_the_calls_below_work_without_a_gpu_too(call):
+    x = make_logits((9, 1000))
+    target = make_target(x)
+    with fused_ce.use_backend("torch"):
+        expected = step(CALLS[call], x, target)
+    torch.testing.assert_close(step(CALLS[call], x, target), expected, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -73,7 +73,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
-    one_of_each_model = {torch.cuda.get_device_name(gpu): gpu for gpu in reversed(gpus())}
+    one_of_each_model: dict[str, torch.device] = {}
+    for gpu in gpus():
+        one_of_each_model.setdefault(torch.cuda.get_device_name(gpu), gpu)
     passed = True
     for backend in select(options.backend, list(one_of_each_model.values())):
         if cause := backend.why_missing():
