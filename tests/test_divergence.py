@@ -171,6 +171,8 @@ def test_classes_that_either_side_rules_out(backend, beta, fill, shape, dim):
     fewer, more = make_pair(shape, backend.device)
     fewer.narrow(dim, 0, shape[dim] - 3).fill_(fill)
     more.narrow(dim, 1, 2).fill_(fill)
+    # The two must overlap: Jensen-Shannon is flat at its bound, which the next test covers.
+    more.narrow(dim, -3, 3).copy_(more.amax(dim, keepdim=True))
     # KL is finite only from the side that allows fewer classes.
     pair, options = [fewer, more] if beta == 1 else [more, fewer], {"dim": dim, "beta": beta}
     _, gradients = check_divergence(*pair, 2, **options)
@@ -184,7 +186,10 @@ def test_distributions_with_no_class_in_common_are_at_the_bound(backend, beta):
     student, teacher = make_pair((2, 600), backend.device)
     student[:, :300] = teacher[:, 300:] = -math.inf
     bound = -beta * math.log(beta) - (1 - beta) * math.log(1 - beta)
-    assert kl_div_with_logits(student, teacher, beta=beta).item() == pytest.approx(bound, 1e-5)
+    loss = kl_div_with_logits(student.requires_grad_(), teacher.requires_grad_(), beta=beta)
+    assert loss.item() == pytest.approx(bound, 1e-5)
+    for gradient in torch.autograd.grad(loss, (student, teacher)):
+        assert_gradient(gradient, torch.zeros_like(wide(gradient)), 0.5)
 
 
 @pytest.mark.parametrize("beta", BETAS)
