@@ -235,7 +235,8 @@ class Binder {
     p.confidence = float(1 - o.label_smoothing);
     p.smoothing_per_class = float(o.label_smoothing / double(p.total_classes));
     p.z_loss = float(o.z_loss);
-    const bool general = p.soft_target.data || o.label_smoothing > 0 || o.softcap > 0;
+    p.dense = p.soft_target.data || o.label_smoothing > 0;
+    const bool general = p.dense || o.softcap > 0;
     p.kind = is_token()        ? Kind::kToken
              : is_divergence() ? (o.beta == 0 ? Kind::kDivergence : Kind::kMixture)
              : general         ? Kind::kGeneral

@@ -250,11 +250,9 @@ FCE_INLINE Coefficients<F> gradient_coefficients(const Problem& p, const F (&sav
   }
 }
 
-// The gradient by the raw logit. With MayBeTarget false the caller knows that `column` is not the
-// target.
-template <Kind K, bool MayBeTarget = true, class F>
-FCE_INLINE F gradient_of(const Problem& p, const Coefficients<F>& c, const Element<F>& element,
-                         Int<F> column) {
+// The gradient before the index target's share and the soft cap's derivative.
+template <Kind K, class F>
+FCE_INLINE F dense_gradient(const Problem& p, const Coefficients<F>& c, const Element<F>& element) {
   const F d = element.u - c.max, teacher_d = element.soft_target - c.teacher_max;
   const F e = scaled_exp(p, d);
   F of_exp = c.of_exp;
@@ -268,10 +266,27 @@ FCE_INLINE F gradient_of(const Problem& p, const Coefficients<F>& c, const Eleme
   F gradient = e * of_exp;
   if constexpr (K == Kind::kDivergence) gradient -= c.of_soft_target * teacher_exp(p, teacher_d);
   if constexpr (K == Kind::kGeneral) gradient -= c.of_soft_target * element.soft_target;
-  if constexpr (MayBeTarget && !kHasTeacher<K>) {
-    gradient = column == c.column ? gradient - c.of_target : gradient;
-  }
-  return is_capped<K>(p) ? gradient * (1.f - element.u * element.u) : gradient;
+  return gradient;
+}
+
+template <class F>
+FCE_INLINE F less_target(const Coefficients<F>& c, F gradient, Int<F> column) {
+  return column == c.column ? gradient - c.of_target : gradient;
+}
+
+template <class F>
+FCE_INLINE F through_cap(F gradient, const Element<F>& element) {
+  return gradient * (1.f - element.u * element.u);
+}
+
+// The gradient by the raw logit. With MayBeTarget false the caller knows that `column` is not the
+// target.
+template <Kind K, bool MayBeTarget = true, class F>
+FCE_INLINE F gradient_of(const Problem& p, const Coefficients<F>& c, const Element<F>& element,
+                         Int<F> column) {
+  F gradient = dense_gradient<K>(p, c, element);
+  if constexpr (MayBeTarget && !kHasTeacher<K>) gradient = less_target(c, gradient, column);
+  return is_capped<K>(p) ? through_cap(gradient, element) : gradient;
 }
 
 template <Kind K>

@@ -48,6 +48,7 @@ struct Problem {
   Kind kind;
   int64_t outer, inner, positions;
   int classes;
+  bool dense;  // every class has a share of the target: it is smoothed, or holds probabilities
 
   Operand logits;
   Operand soft_target;  // probability targets or teacher logits; may be null

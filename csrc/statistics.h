@@ -84,10 +84,9 @@ FCE_INLINE bool has_soft_target(const Problem& p) {
   return kHasTeacher<K> || (K == Kind::kGeneral && p.soft_target.data);
 }
 
-// Whether every class has a share of the target.
 template <Kind K>
 FCE_INLINE bool is_dense(const Problem& p) {
-  return K == Kind::kGeneral && (p.soft_target.data != nullptr || p.smoothing_per_class != 0.f);
+  return K == Kind::kGeneral && p.dense;
 }
 
 // From raw logits to u.
@@ -101,8 +100,9 @@ template <Kind K, class F, int N, class ReadSoftTarget, class ReadWeight>
 FCE_INLINE void make_elements(const Problem& p, const F (&x)[N], ReadSoftTarget read_soft_target,
                               ReadWeight read_weight, Element<F> (&out)[N]) {
   F soft_target[N] = {};
-  if (has_soft_target<K>(p)) read_soft_target(soft_target);
+  if constexpr (kHasTeacher<K>) read_soft_target(soft_target);
   if (is_dense<K>(p)) {
+    if (has_soft_target<K>(p)) read_soft_target(soft_target);
     FCE_UNROLL
     for (int i = 0; i < N; ++i)
       soft_target[i] = p.confidence * soft_target[i] + p.smoothing_per_class;

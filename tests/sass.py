@@ -17,7 +17,11 @@ import fused_ce
 
 TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
 LIBRARY = Path(fused_ce.__file__).with_name("_cuda.abi3.so")
-KINDS, PASSES = ("plain", "general", "token", "divergence"), ("forward", "backward", "two-pass")
+KINDS = ("plain", "general", "token", "divergence", "mixture")
+# The row kernels that read only logits. "soft" is the general kind with a second operand.
+ALONE = ("plain", "general", "token")
+PASSES = ("forward", "backward", "two-pass")
+LANDMARKS = ("MUFU.EX2", "MUFU.RCP", "I2F")
 ELEMENTS = {"f": "float32", "NS_8BFloat16E": "bfloat16", "NS_4HalfE": "float16"}
 
 
@@ -60,13 +64,27 @@ def kernels(architecture):
     return {part.split()[0]: parse(part) for part in parts}
 
 
-def row_kernels(architecture):
-    """By kind, dtype and pass."""
-    pattern = re.compile(r"rows_kernelILNS_4KindE(\d)E(\w+?)LNS0_4PassE(\d)")
+def by_variant(table, family="rows"):
+    """From mangled names to kind, dtype and pass."""
+    pattern = re.compile(family + r"_kernelILNS_4KindE(\d)E(\w+?)LNS0_4PassE(\d)E(Lb0)?")
     return {
-        (KINDS[int(m[1])], ELEMENTS[m[2]], PASSES[int(m[3])]): code
-        for name, code in kernels(architecture).items()
+        (
+            "soft" if m[1] == "1" and m[4] else KINDS[int(m[1])],
+            ELEMENTS[m[2]],
+            PASSES[int(m[3])],
+        ): value
+        for name, value in table.items()
         if (m := pattern.search(name))
+    }
+
+
+@functools.cache
+def resources(architecture):
+    """Each kernel's REG, STACK, SHARED and LOCAL, by its mangled name."""
+    usage = dump("-res-usage", "-arch", architecture, LIBRARY)
+    return {
+        name: {key: int(value) for key, value in re.findall(r"(\w+):(\d+)", figures)}
+        for name, figures in re.findall(r"Function (\S+):\n(.*)", usage)
     }
 
 
@@ -80,25 +98,21 @@ def loops(code):
     return [[i for i in code if jump.jump <= i.address <= jump.address] for jump in jumps]
 
 
-def path_lengths(body, exponentials):
-    """Instructions issued in one trip round a loop, by the shortest and the longest path.
-
-    The shortest that computes every exponential is the usual one. The longest takes every option.
-    """
-    paths = {instruction.address: {} for instruction in body}  # exponentials so far -> both lengths
-    paths[body[0].address][0] = (0, 0)
+def path_lengths(body):
+    """The shortest and longest trip round a loop, by how many of each landmark it passes."""
+    paths = {instruction.address: {} for instruction in body}
+    paths[body[0].address][0, 0, 0] = (1, 1)
     for instruction, following in itertools.pairwise(body):
-        certain = (
-            instruction.opcode == "BRA"
-            and not instruction.guard
-            and "," not in instruction.operands
-        )
+        opcode = instruction.opcode
+        certain = opcode == "BRA" and not instruction.guard and "," not in instruction.operands
         for to in {instruction.jump, None if certain else following.address} & paths.keys():
-            for done, (least, most) in list(paths[instruction.address].items()):
-                done = min(exponentials, done + (instruction.opcode == "MUFU.EX2"))
+            for before, (least, most) in paths[instruction.address].items():
+                done = tuple(
+                    n + opcode.startswith(m) for n, m in zip(before, LANDMARKS, strict=True)
+                )
                 known = paths[to].get(done, (least + 1, 0))
                 paths[to][done] = min(known[0], least + 1), max(known[1], most + 1)
-    return tuple(length + 1 for length in paths[body[-1].address][exponentials])
+    return paths[body[-1].address]
 
 
 def vector_loops(code):
@@ -107,15 +121,53 @@ def vector_loops(code):
     return [body for body in found if len(loops(body)) == 1]
 
 
-def instructions_per_element(architecture, kind, pass_):
-    """For bfloat16, of which a thread takes four vectors of eight in each trip."""
-    bodies = vector_loops(row_kernels(architecture)[kind, "bfloat16", pass_])
-    lengths = [path_lengths(body, 64 if kind == "divergence" else 32) for body in bodies]
-    return tuple(sum(column) / 32 for column in zip(*lengths, strict=True))
+def vectors_in_flight(kind, pass_):
+    return 4 if kind in ALONE and (kind, pass_) != ("general", "two-pass") else 2
+
+
+def instructions_per_element(architecture, kind, pass_, capped=False):
+    """For bfloat16: on the usual path, and on the one that takes every option and rare branch."""
+    elements, usual, most = 8 * vectors_in_flight(kind, pass_), 0, 0
+    # For each element. A cap takes an exponential and a reciprocal; Jensen-Shannon takes those and
+    # a conversion, for its logarithm.
+    logarithms = int(kind == "mixture")
+    reciprocals = capped + logarithms
+    exponentials = 1 + reciprocals + (kind == "divergence")
+    for body in vector_loops(by_variant(kernels(architecture))[kind, "bfloat16", pass_]):
+        paths = path_lengths(body)
+        most += max(longest for _, longest in paths.values())
+        usual += min(
+            shortest
+            for done, (shortest, _) in paths.items()
+            if done[0] >= exponentials * elements
+            and done[1:] == (reciprocals * elements, logarithms * elements)
+        )
+    return usual / elements, most / elements
+
+
+def loads_in_flight(body):
+    """The most global loads that are issued before any loaded register is read."""
+    most, pending, issued = 0, set(), 0
+    for instruction in body:
+        registers = [int(n) for n in re.findall(r"\bR(\d+)", instruction.operands)]
+        if pending & set(registers[not instruction.opcode.startswith("ST") :]):
+            pending, issued = set(), 0
+        if instruction.opcode.startswith("LDG"):
+            words = {"128": 4, "64": 2}.get(instruction.opcode.rpartition(".")[2], 1)
+            pending |= set(range(registers[0], registers[0] + words))
+            issued += 1
+            most = max(most, issued)
+    return most
+
+
+def main():
+    for (kind, dtype, pass_), used in sorted(by_variant(resources("sm_90")).items()):
+        for capped in (False, True) if kind in ("general", "token") else (False,):
+            if dtype == "bfloat16":
+                usual, most = instructions_per_element("sm_90", kind, pass_, capped)
+                counts = f"usually {usual:4.1f}, at most {most:5.1f}; {used['REG']} registers"
+                print(f"{kind + ', soft cap' * capped:18}{pass_:9} {counts}")
 
 
 if __name__ == "__main__":
-    for kind, dtype, pass_ in sorted(row_kernels("sm_90")):
-        if dtype == "bfloat16":
-            usual, most = instructions_per_element("sm_90", kind, pass_)
-            print(f"{kind:11}{pass_:9} usually {usual:4.1f}, at most {most:5.1f}")
+    main()

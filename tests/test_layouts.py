@@ -5,6 +5,7 @@ import torch
 
 from fused_ce._layout import fold, overlaps_itself
 
+from .backends import off_the_gpu
 from .oracle import check, make_logits, make_probabilities, make_target, make_weight
 
 # name: (the shape allocated, the view taken of it, the class dimension)
@@ -15,6 +16,9 @@ NO_COPY = {
     "transposed": ((70, 9), lambda x: x.T, 1),
     "nchw": ((2, 21, 5, 9), lambda x: x, 1),
     "channels last": ((2, 5, 9, 21), lambda x: x.permute(0, 3, 1, 2), 1),
+    "aligned planes": ((5, 21, 7, 8), lambda x: x, 1),
+    "misaligned planes": ((385,), lambda x: x[1:].view(2, 3, 8, 8), 1),
+    "the most staged planes": ((1, 176, 8), lambda x: x, 1),
     "some channels": ((2, 9, 4, 8), lambda x: x[:, 2:7], 1),
     "volume": ((2, 3, 2, 3, 5), lambda x: x, 1),
     "one pixel": ((4, 6, 1, 1), lambda x: x, 1),
@@ -61,6 +65,17 @@ def test_common_layouts_are_read_where_they_lie(layout):
 def test_the_gradient_has_the_memory_format_of_the_input(kernel, memory_format):
     x = make_logits((2, 5, 4, 6), device=kernel.device).contiguous(memory_format=memory_format)
     assert check(x, make_target(x))[1].stride() == x.stride()
+
+
+@off_the_gpu("kernel", ["cuda_host-narrow"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("guess", "passes"), [(None, 3), (1.0, 2)])
+def test_cuda_moves_aligned_16_bit_planes_16_bytes_at_a_time(kernel, dtype, guess, passes):
+    x = make_logits((5, 21, 7, 8), dtype)
+    torch.ops.fused_ce.cuda_host_vector_accesses()
+    check(x, make_target(x), expected_grad=guess, out_dtype=torch.float32)
+    # Each vector is accessed once in global memory and once in shared.
+    assert torch.ops.fused_ce.cuda_host_vector_accesses() == 2 * passes * x.nbytes // 16
 
 
 def test_strided_and_expanded_targets_and_weights(backend):

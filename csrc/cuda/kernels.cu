@@ -21,7 +21,10 @@ Shape shape_for(const Problem& p, Pass pass, const Context& context) {
 
 template <Kind K, class T, Pass P>
 void launch_pass(const Problem& p, const Shape& shape, Workspace workspace, void* stream) {
-  const auto kernel = shape.rows ? rows_kernel<K, T, P> : walks_kernel<K, T, P>;
+  // Only the general kind is built both with and without a second operand.
+  const auto rows = reads_logits_alone(p) ? rows_kernel<K, T, P, !kHasTeacher<K>> : rows_kernel < K,
+             T, P, !kHasTeacher<K> && K != Kind::kGeneral > ;
+  const auto kernel = shape.rows ? rows : walks_kernel<K, T, P>;
   // Always the device's limit, so that calls from two threads cannot lower it for each other.
   if (shape.shared_bytes > 48 * 1024 - kStaticShared) {
     allow_shared_bytes(kernel, shared_bytes_limit() - kStaticShared);

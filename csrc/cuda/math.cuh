@@ -30,26 +30,28 @@ struct Math<float> {
   // x becomes tanh(scale * x). The cap multiplies the error, which rules out tanh.approx's 2^-11.
   template <int N>
   static FCE_INLINE void tanh(float (&x)[N], float scale, float cap) {
-    float u[N];
-    FCE_UNROLL
-    for (int i = 0; i < N; ++i) {
-      const float e = exp2(abs(x[i]) * (scale * (-2 * kLog2e)));
-      const float reciprocal = cuda::fast_reciprocal(1.f + e);
-      u[i] = copysignf(fmaf(-e, reciprocal, reciprocal), x[i]);
-    }
-    // That errs by up to 6e-8 near 0, so a larger cap needs a series there.
-    if (cap > 50.f) {
+    if (cap <= 50.f) {
+      FCE_UNROLL
+      for (int i = 0; i < N; ++i) x[i] = rough_tanh(x[i], scale);
+    } else {
       FCE_UNROLL
       for (int i = 0; i < N; ++i) {
         const float y = x[i] * scale, y2 = y * y;
         // A minimax fit on [-1/2, 1/2], to a relative 2e-8.
         const float series =
             -0.333331439f + y2 * (0.133258781f + y2 * (-0.053045422f + y2 * 0.0172413183f));
-        u[i] = y2 < 0.25f ? y + y * y2 * series : u[i];
+        const float rough = rough_tanh(y, 1.f);
+        x[i] = y2 < 0.25f ? y + y * y2 * series : rough;
       }
     }
-    FCE_UNROLL
-    for (int i = 0; i < N; ++i) x[i] = u[i];
+  }
+
+ private:
+  // It errs by about 1e-7 even near 0, where a large cap keeps all the logits.
+  static FCE_INLINE float rough_tanh(float x, float scale) {
+    const float e = exp2(abs(x) * (scale * (-2 * kLog2e)));
+    const float reciprocal = cuda::fast_reciprocal(1.f + e);
+    return copysignf(fmaf(-e, reciprocal, reciprocal), x);
   }
 };
 

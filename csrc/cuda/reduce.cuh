@@ -73,6 +73,13 @@ FCE_INLINE Totals<F> sum_block(Totals<F> t) {
   return t;
 }
 
+// One position's elements.
+template <class T>
+struct Classes {
+  T* first;
+  int64_t stride;
+};
+
 // The position that this thread works on. Threads past the last one stay for the barriers, and
 // touch no memory.
 //
@@ -106,9 +113,12 @@ struct Position {
     return make_label<K>(p, target, exists ? read_sample_weight(p, index) : 0.f);
   }
 
-  // From this position's `logits`.
-  FCE_INLINE T logit_at_target(const Label<float>& label, const T* logits) const {
-    return label.column >= 0 ? logits[label.column * p.logits.class_stride] : T{};
+  FCE_INLINE Classes<T> classes_in(const Operand& operand) const {
+    return {place.in<T>(operand), operand.class_stride};
+  }
+
+  FCE_INLINE T logit_at_target(const Label<float>& label, Classes<T> logits) const {
+    return label.column >= 0 ? logits.first[label.column * logits.stride] : T{};
   }
 
   FCE_INLINE Upstream<K, float> upstream() const {
@@ -156,11 +166,14 @@ struct Position {
 // The columns of this block.
 struct Slice {
   int begin, end;
-
-  FCE_INLINE Slice(const Problem& p, const Shape& shape)
-      : begin(blockIdx.y * shape.slice_classes),
-        end(begin + shape.slice_classes < p.classes ? begin + shape.slice_classes : p.classes) {}
 };
+
+template <Pass P>
+FCE_INLINE Slice slice_of(const Problem& p, const Shape& shape) {
+  if (P == Pass::kTwoPass) return {0, p.classes};
+  const int begin = blockIdx.y * shape.slice_classes, end = begin + shape.slice_classes;
+  return {begin, end < p.classes ? end : p.classes};
+}
 
 // One warp per position.
 template <Kind K, class T>
@@ -172,7 +185,7 @@ merge_slices(const Problem p, int slices, Workspace workspace) {
       p, has_slice ? workspace.slices[position.index * slices + position.lane] : no_stats<float>(),
       kWarp);
   const Label<float> label = position.label();
-  const T target_logit = position.logit_at_target(label, position.place.template in<T>(p.logits));
+  const T target_logit = position.logit_at_target(label, position.classes_in(p.logits));
   position.write(finalize<K>(p, stats, label, widen(target_logit)), label, stats.argmax, kWarp,
                  workspace);
 }

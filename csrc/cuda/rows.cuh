@@ -8,19 +8,21 @@ namespace {
 
 // One slice of one row: single elements up to a 16-byte boundary, vectors, then single elements.
 // The boundaries are the gradient's if it is written, since only loads can be realigned.
-template <Kind K, class T, Pass P>
+template <Kind K, class T, Pass P, bool Alone>
 class Row {
   static constexpr int V = kWidth<T>;
-  // Vectors of logits that a thread loads before it uses the first. A teacher doubles the bytes.
-  static constexpr int kInFlight = kHasTeacher<K> ? 2 : 4;
+  // Vectors of logits that a thread loads before it uses the first. A second operand doubles the
+  // bytes, and the general kind's two passes would spill with four.
+  static constexpr int kInFlight = Alone && !(K == Kind::kGeneral && P == Pass::kTwoPass) ? 4 : 2;
 
  public:
   FCE_INLINE Row(const Position<K, T>& position, const Shape& shape)
-      : p_(position.p),
+      : p_(Alone ? without_other_operands(position.p) : position.p),
         logits_(position.place.template in<T>(p_.logits)),
         gradient_(P == Pass::kForward ? nullptr : position.place.template in<T>(p_.gradient)),
-        soft_target_offset_(position.place.offset(p_.soft_target)),
-        slice_(p_, shape),
+        soft_target_(static_cast<const char*>(p_.soft_target.data) +
+                     position.place.offset(p_.soft_target) * bytes_of(p_.soft_target.dtype)),
+        slice_(slice_of<P>(p_, shape)),
         lane_(position.lane),
         group_(shape.group),
         stashed_(P == Pass::kTwoPass ? shape.stash_vectors : 0),
@@ -36,7 +38,7 @@ class Row {
     if (skewed && vectors_ > 0) --vectors_;
   }
 
-  FCE_INLINE const T* logits() const { return logits_; }
+  FCE_INLINE Classes<T> logits() const { return {logits_, 1}; }
 
   FCE_INLINE Stats<float> compute_stats(const Stats<float>& start) const {
     OnlineSoftmax<K, float> online = {start};
@@ -69,16 +71,24 @@ class Row {
   }
 
  private:
-  const Problem& p_;
-  const T* logits_;
+  const Problem p_;
+  T* logits_;
   T* gradient_;
-  int64_t soft_target_offset_;
+  const char* soft_target_;
   Slice slice_;
   int lane_, group_;
   int stashed_;
   uint4* stash_;
   int body_, vectors_;  // the first vector's column, and how many there are
   int skew_;            // of the logits' vectors
+
+  // Tells the compiler what the launch knows. Without smoothing, each class has a share of 0.
+  static FCE_INLINE Problem without_other_operands(Problem p) {
+    p.soft_target.data = nullptr;
+    p.weight = nullptr;
+    p.dense = true;
+    return p;
+  }
 
   FCE_INLINE int column_of(int vector) const { return body_ + vector * V; }
 
@@ -106,19 +116,23 @@ class Row {
       Element<float> elements[V];
       read_vector(raw, column, elements);
       float out[V];
+      FCE_UNROLL
+      for (int i = 0; i < V; ++i) out[i] = dense_gradient<K>(p_, coeffs, elements[i]);
       if (!kHasTeacher<K> && unsigned(coeffs.column - column) < V) {
         FCE_UNROLL
-        for (int i = 0; i < V; ++i) out[i] = gradient_of<K>(p_, coeffs, elements[i], column + i);
-      } else {
+        for (int i = 0; i < V; ++i) out[i] = less_target(coeffs, out[i], column + i);
+      }
+      if (is_capped<K>(p_)) {
         FCE_UNROLL
-        for (int i = 0; i < V; ++i) out[i] = gradient_of<K, false>(p_, coeffs, elements[i], 0);
+        for (int i = 0; i < V; ++i) out[i] = through_cap(out[i], elements[i]);
       }
       stream16(sink + vector, pack<T>(out));
     };
     const int step = kInFlight * group_;
     if constexpr (P == Pass::kTwoPass) {
       // Backwards, because the end of the row is the likeliest to be still in the L2 cache.
-      for (int first = (vectors_ & -step) + lane_; first >= 0; first -= step) {
+      const int last = vectors_ > lane_ ? ((vectors_ - 1 - lane_) & -step) + lane_ : -1;
+      for (int first = last; first >= 0; first -= step) {
         for_each_vector<true>(first, write_vector);
       }
     } else {
@@ -135,8 +149,7 @@ class Row {
   }
 
   FCE_INLINE const void* soft_target_at(int column) const {
-    return static_cast<const char*>(p_.soft_target.data) +
-           (soft_target_offset_ + column) * bytes_of(p_.soft_target.dtype);
+    return soft_target_ + unsigned(column) * unsigned(bytes_of(p_.soft_target.dtype));
   }
 
   FCE_INLINE const float* weight_at(int column) const {
@@ -165,40 +178,47 @@ class Row {
     complete(x, column, out);
   }
 
-  // Loads this thread's next few vectors, and only then calls use(vector, raw) on each.
+  // Loads this thread's next few vectors, and only then calls use(vector, raw) on each. The first
+  // must exist.
   template <bool FromStash, class Use>
   FCE_INLINE void for_each_vector(int first, Use use) const {
     uint4 raw[kInFlight];
     FCE_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
       const int vector = first + i * group_;
-      if (vector >= vectors_) continue;
+      if (i > 0 && vector >= vectors_) continue;
       if (FromStash && vector < stashed_) raw[i] = stash_[vector];
       else raw[i] = load_around(vector);
-      if (has_soft_target<K>(p_)) prefetch(soft_target_at(column_of(vector)));
+    }
+    if (has_soft_target<K>(p_)) {
+      FCE_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        const int vector = first + i * group_;
+        if (i == 0 || vector < vectors_) prefetch(soft_target_at(column_of(vector)));
+      }
     }
     if (skew_) {
       // The next lane has just asked for the other half, so it comes from the L1 cache.
       FCE_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         const int vector = first + i * group_;
-        if (vector >= vectors_ || (FromStash && vector < stashed_)) continue;
+        if ((i > 0 && vector >= vectors_) || (FromStash && vector < stashed_)) continue;
         raw[i] = realign(raw[i], load_around(vector + 1), skew_);
       }
     }
     FCE_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * group_ < vectors_) use(first + i * group_, raw[i]);
+      if (i == 0 || first + i * group_ < vectors_) use(first + i * group_, raw[i]);
     }
   }
 };
 
-template <Kind K, class T, Pass P>
-FCE_KERNEL(kMaxRowThreads<K>, 1)
+template <Kind K, class T, Pass P, bool Alone>
+FCE_KERNEL(max_row_threads(Alone), 1)
 rows_kernel(const Problem p, const Shape shape, Workspace workspace) {
   if (P == Pass::kBackward && gradient_is_written(p)) return;
   const Position<K, T> position(p, shape.group_shift);
-  const Row<K, T, P> row(position, shape);
+  const Row<K, T, P, Alone> row(position, shape);
   if constexpr (P == Pass::kBackward) {
     if (position.exists) row.write_gradient(position.saved_coefficients());
   } else {

@@ -16,21 +16,27 @@ constexpr int kSmallBlock = 128;     // the block, unless one row has a block to
 constexpr int kMaxSlices = kWarp;    // one warp merges a position's slices
 constexpr int kStaticShared = 3072;  // covers any kernel's own arrays, and the system's 1 KiB
 constexpr int kMaxStagedClasses = 32;
+constexpr int kMaxStagedPlanes = 176;  // 44 KiB, so that five blocks share a Hopper multiprocessor
 
-// The kinds that read a second operand need more than the 64 registers that 1024 threads leave.
-template <Kind K>
-constexpr int kMaxRowThreads = K == Kind::kPlain || K == Kind::kToken ? kMaxThreads : 512;
+// Whether the loops over classes read the logits alone.
+inline bool reads_logits_alone(const Problem& p) {
+  return !p.soft_target.data && !(p.dense && p.weight);
+}
+
+// A second operand needs more than the 64 registers that 1024 threads leave.
+constexpr int max_row_threads(bool alone) { return alone ? kMaxThreads : kMaxThreads / 2; }
 
 struct Shape {
   bool rows;        // threads share a row; otherwise each walks one position alone
-  bool staged;      // short rows pass through shared memory, so that accesses coalesce
+  bool staged;      // short rows or 16-bit planes pass through shared memory, 16 bytes at a time
   int group;        // threads per position
   int group_shift;  // its logarithm
   int threads;      // per block
   unsigned blocks;  // along the positions
   int slices;       // blocks along the classes, when positions alone cannot fill the GPU
   int slice_classes;
-  int stash_vectors;  // of each row, kept in shared memory between the two passes
+  int stash_vectors;   // of each row, kept in shared memory between the two passes
+  int gradient_stage;  // where a staged gradient starts in shared memory, in vectors
   int shared_bytes;
 };
 
@@ -44,6 +50,12 @@ inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 inline unsigned grid_size(int64_t blocks) {
   if (blocks > INT32_MAX) throw std::runtime_error("fused_ce: too many positions for one launch");
   return unsigned(blocks);
+}
+
+// Whether every plane is a whole number of aligned vectors of 16-bit elements.
+inline bool has_aligned_planes(const Problem& p, const Operand& o) {
+  return !o.data || (reinterpret_cast<uintptr_t>(o.data) % 16 == 0 && o.inner_stride == 1 &&
+                     (p.inner | o.outer_stride | o.class_stride) % 8 == 0);
 }
 
 inline Shape choose_shape(const Problem& p, int element_bytes, Pass pass, const Device& device,
@@ -61,9 +73,13 @@ inline Shape choose_shape(const Problem& p, int element_bytes, Pass pass, const 
             : pass == Pass::kForward  ? tuning.forward_threads
             : pass == Pass::kBackward ? tuning.backward_threads
                                       : tuning.two_pass_threads;
-  const int most = with_kind(p.kind, [](auto k) { return kMaxRowThreads<decltype(k)::value>; });
-  // Two blocks must fit, so that one loads while the other reduces. A stash leaves room for one.
-  s.group = std::min(s.group, most < kMaxThreads && pass != Pass::kTwoPass ? most / 2 : most);
+  const int room = std::min(tuning.two_pass_shared_kib * 1024, device.shared_bytes - kStaticShared);
+  if (!reads_logits_alone(p)) {
+    // Two blocks should fit, so that one loads while the other reduces, unless a stash forbids it.
+    const int64_t stash = pass == Pass::kTwoPass ? std::min<int64_t>(row_bytes, room) : 0;
+    const bool two_fit = 2 * (stash + kStaticShared) <= device.shared_bytes;
+    s.group = std::min(s.group, max_row_threads(false) / (two_fit ? 2 : 1));
+  }
   while ((1 << s.group_shift) < s.group) ++s.group_shift;
   s.threads = s.group > kWarp ? s.group : kSmallBlock;
   const int per_block = s.threads / s.group;
@@ -80,11 +96,13 @@ inline Shape choose_shape(const Problem& p, int element_bytes, Pass pass, const 
 
   if (s.staged) {
     // One buffer for the logits and one for the gradient, each with room to match its alignment.
-    s.stash_vectors = int(divide_up(per_block * row_bytes, 16)) + 1;
-    s.shared_bytes = (pass == Pass::kForward ? 1 : 2) * s.stash_vectors * 16;
+    s.gradient_stage = int(divide_up(per_block * row_bytes, 16)) + 1;
+    s.shared_bytes = (pass == Pass::kForward ? 1 : 2) * s.gradient_stage * 16;
+  } else if (!adjacent && element_bytes == 2 && p.classes <= kMaxStagedPlanes && s.slices == 1 &&
+             has_aligned_planes(p, p.logits) && has_aligned_planes(p, p.gradient)) {
+    s.staged = true;  // and each thread writes its gradient over its logits
+    s.shared_bytes = int(per_block * row_bytes);
   } else if (s.rows && pass == Pass::kTwoPass) {
-    const int room =
-        std::min(tuning.two_pass_shared_kib * 1024, device.shared_bytes - kStaticShared);
     s.stash_vectors = int(std::min<int64_t>(row_bytes, room / per_block) / 16);
     s.shared_bytes = per_block * s.stash_vectors * 16;
   }

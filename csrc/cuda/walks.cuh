@@ -1,8 +1,9 @@
 // Kernels in which one thread walks all the classes of one position: for positions that are
-// adjacent in memory (NCHW), and for short rows staged in shared memory.
+// adjacent in memory (NCHW), and for short rows.
 #pragma once
 
 #include "cuda/reduce.cuh"
+#include "cuda/stage.cuh"
 
 namespace fused_ce::cuda {
 namespace {
@@ -13,7 +14,7 @@ struct Walk {
   static constexpr int kTile = K == Kind::kPlain ? 8 : 4;
 
   const Problem& p;
-  const T* logits;
+  Classes<T> logits;
   int64_t soft_target_offset;
   Slice slice;
 
@@ -33,18 +34,23 @@ struct Walk {
       });
     };
     float x[kTile];
-    gather(logits, p.logits.class_stride, x);
+    gather(logits.first, logits.stride, x);
     make_elements<K>(
         p, x, read_soft_target, [&](float* to) { gather(p.weight + p.class_offset, 1, to); }, out);
   }
 
-  // Calls f(column, count); only the last tile has a variable count.
+  // Calls f(column, count). Only cross-entropy is worth a second copy of the code for full tiles.
   template <class F>
   FCE_INLINE void for_each_tile(F f) const {
     int column = slice.begin;
-    FCE_NO_UNROLL
-    for (; column + kTile <= slice.end; column += kTile) f(column, kTile);
-    if (column < slice.end) f(column, slice.end - column);
+    if constexpr (kIsCrossEntropy<K>) {
+      FCE_NO_UNROLL
+      for (; column + kTile <= slice.end; column += kTile) f(column, kTile);
+      if (column < slice.end) f(column, slice.end - column);
+    } else {
+      FCE_NO_UNROLL
+      for (; column < slice.end; column += kTile) f(column, slice.end - column);
+    }
   }
 
   FCE_INLINE Stats<float> compute_stats(const Stats<float>& start) const {
@@ -58,42 +64,17 @@ struct Walk {
   }
 
   // Ignored positions store their zeros in step with their neighbours, so that stores coalesce.
-  FCE_INLINE void write_gradient(const Coefficients<float>& coeffs, T* gradient) const {
+  FCE_INLINE void write_gradient(const Coefficients<float>& coeffs, Classes<T> gradient) const {
     for_each_tile([&](int column, int count) {
       Element<float> tile[kTile] = {};
       if (coeffs.active) read(column, count, tile);
-      T* to = gradient + column * p.gradient.class_stride;
+      T* to = gradient.first + column * gradient.stride;
       FCE_UNROLL
-      for (int i = 0; i < kTile; ++i, to += p.gradient.class_stride) {
+      for (int i = 0; i < kTile; ++i, to += gradient.stride) {
         const float value = gradient_of<K>(p, coeffs, tile[i], column + i);
         if (i < count) *to = narrow<T>(coeffs.active ? value : 0.f);
       }
     });
-  }
-};
-
-// This block's rows of a packed operand, and their place in shared memory at the same alignment.
-template <class T>
-struct Stage {
-  T* global;
-  T* shared;
-  int count;
-
-  FCE_INLINE Stage(const Problem& p, const Operand& operand, int first_vector) {
-    const int64_t first = int64_t{blockIdx.x} * blockDim.x, left = p.positions - first;
-    global = static_cast<T*>(operand.data) + first * p.classes;
-    shared = reinterpret_cast<T*>(dynamic_shared() + first_vector) + skew_of(global) / sizeof(T);
-    count = int(left < blockDim.x ? left : blockDim.x) * p.classes;
-  }
-
-  FCE_INLINE void copy(T* to, const T* from) const {
-    const int head = head_of(global) < count ? head_of(global) : count;
-    const int tail = count - (count - head) % kWidth<T>, thread = threadIdx.x;
-    for (int i = head + thread * kWidth<T>; i < tail; i += kSmallBlock * kWidth<T>) {
-      store16(to + i, load16(from + i));
-    }
-    if (thread < head) to[thread] = from[thread];
-    if (tail + thread < count) to[tail + thread] = from[tail + thread];
   }
 };
 
@@ -102,14 +83,13 @@ FCE_KERNEL(kSmallBlock, 8)
 walks_kernel(const Problem p, const Shape shape, Workspace workspace) {
   if (P == Pass::kBackward && gradient_is_written(p)) return;
   const Position<K, T> position(p, 0);
-  const T* logits = position.place.template in<T>(p.logits);
+  Classes<T> logits = position.classes_in(p.logits);
   if (shape.staged) {
-    const Stage<T> stage(p, p.logits, 0);
-    stage.copy(stage.shared, stage.global);
+    Stage<T>(p, p.logits, 0).load();
     sync_block();
-    logits = stage.shared + threadIdx.x * p.classes;
+    logits = Stage<T>::own_classes(p, p.logits, 0);
   }
-  const Walk<K, T> walk = {p, logits, position.place.offset(p.soft_target), Slice(p, shape)};
+  const Walk<K, T> walk = {p, logits, position.place.offset(p.soft_target), slice_of<P>(p, shape)};
 
   Coefficients<float> coeffs;
   if constexpr (P == Pass::kBackward) {
@@ -129,13 +109,13 @@ walks_kernel(const Problem p, const Shape shape, Workspace workspace) {
   }
 
   if constexpr (P != Pass::kForward) {
-    const Stage<T> stage(p, p.gradient, shape.stash_vectors);
-    T* gradient = shape.staged ? stage.shared + threadIdx.x * p.classes
-                               : position.place.template in<T>(p.gradient);
+    const Classes<T> gradient = shape.staged
+                                    ? Stage<T>::own_classes(p, p.gradient, shape.gradient_stage)
+                                    : position.classes_in(p.gradient);
     if (position.exists) walk.write_gradient(coeffs, gradient);
     if (shape.staged) {
       sync_block();
-      stage.copy(stage.global, stage.shared);
+      Stage<T>(p, p.gradient, shape.gradient_stage).store();
     }
   }
 }

@@ -17,6 +17,9 @@ void configure(int64_t multiprocessors, bool reversed) {
   host::machine.reversed = reversed;
 }
 
+// Since the last call.
+int64_t vector_accesses() { return std::exchange(host::machine.vector_accesses, 0); }
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(fused_ce, CPU, m) {
@@ -26,6 +29,8 @@ STABLE_TORCH_LIBRARY_IMPL(fused_ce, CPU, m) {
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_ce, m) {
   m.def("cuda_host_configure(int multiprocessors, bool reversed) -> ()");
   m.impl("cuda_host_configure", TORCH_BOX(&configure));
+  m.def("cuda_host_vector_accesses() -> int");
+  m.impl("cuda_host_vector_accesses", TORCH_BOX(&vector_accesses));
   register_launch_tables(m, "cuda_host");
 }
 

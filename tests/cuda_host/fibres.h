@@ -29,6 +29,7 @@ struct Fibre {
 
 struct Machine {
   int multiprocessors = 1;
+  int64_t vector_accesses = 0;
   bool reversed = false;
   std::string fault;
   Index thread, block, block_size, grid_size;

@@ -19,8 +19,8 @@ from .check.compare import mismatch
 from .check.losses import EACH_KERNEL
 
 LOGITS_BYTES = 1 << 29  # far more than any cache
-# None, then the most that lets 28, 7, 4, 2 and 1 blocks share a Hopper multiprocessor.
-SHARED_KIB = (0, 5, 28, 54, 110, 224)
+# None, then the most that lets 28, 7, 4, 3, 2 and 1 blocks share a Hopper multiprocessor.
+SHARED_KIB = (0, 5, 28, 54, 72, 110, 224)
 _SAMPLE_SECONDS = 0.003
 _WORTHWHILE = 1.02  # a smaller gain over the built-in launch may be noise
 

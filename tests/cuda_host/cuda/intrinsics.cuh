@@ -56,6 +56,7 @@ inline uint4* dynamic_shared() { return shared_memory.data(); }
 template <class T>
 T* aligned(T* address) {
   expect(reinterpret_cast<uintptr_t>(address) % 16 == 0, "misaligned address");
+  ++machine.vector_accesses;
   return address;
 }
 inline uint4 load16(const void* from) { return *static_cast<const uint4*>(aligned(from)); }
