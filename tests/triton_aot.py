@@ -68,7 +68,7 @@ def compile_all(target):
     for name, call in CALLS.items():
         with fused_ce.use_backend("triton"):
             call().sum().backward()
-        found[name] = [kernel for kernel in compiled if kernel.name == "sweep"]
+        found[name] = [kernel for kernel in compiled if kernel.name == "loss_kernel"]
         compiled.clear()
     return found
 

@@ -12,7 +12,7 @@ from ..arguments import CROSS_ENTROPY, Inputs, Options, Results, gain_of
 from ..checks import check_targets
 from . import kernels
 
-INTERPRETED = not isinstance(kernels.sweep, triton.JITFunction)
+INTERPRETED = not isinstance(kernels.loss_kernel, triton.JITFunction)
 _MAX_SLICES = 32
 _SUM_BLOCK = 4096
 
@@ -86,13 +86,13 @@ def _sum_totals(*arguments: Any) -> None:
 
 class _Problem:
     def __init__(self, inputs: Inputs, gradient: Tensor | None, s: Options) -> None:
-        logits, target, other, weight, _, denominator = inputs
-        for name, tensor in (("other", other), ("gradient", gradient)):
+        logits, target, soft_target, weight, _, denominator = inputs
+        for name, tensor in (("soft_target", soft_target), ("gradient", gradient)):
             if tensor is not None and tensor.shape != logits.shape:
                 raise RuntimeError(f"fused_ce: {name} must have the logits' shape")
         self.logits, self.classes = logits, logits.shape[-1]
         self.positions = logits.numel() // self.classes
-        dense = s.task == CROSS_ENTROPY and (other is not None or s.label_smoothing > 0)
+        dense = s.task == CROSS_ENTROPY and (soft_target is not None or s.label_smoothing > 0)
         self.simple = s.task == CROSS_ENTROPY and not (dense or s.softcap)
         self.tiling = t = choose_tiling(logits, self.simple, gradient is not None)
         self.blocks = self.count_blocks(t)
@@ -105,14 +105,14 @@ class _Problem:
             return t.vector if t.whole and all((a - b) % t.vector == 0 for a, b in pairs) else 1
 
         total_classes = s.total_classes or self.classes
-        self.arguments = dict.fromkeys(kernels.sweep.arg_names) | {
+        self.arguments = dict.fromkeys(kernels.loss_kernel.arg_names) | {
             "logits": logits,
-            "other": other,
+            "soft_target": soft_target,
             "target": target,
             "weight": weight,
             "denominator": denominator,
             "logits_strides": _strides(logits),
-            "other_strides": _strides(other),
+            "soft_target_strides": _strides(soft_target),
             "gradient_strides": _strides(gradient),
             "positions": self.positions,
             "inner_size": logits.shape[-2],
@@ -124,15 +124,15 @@ class _Problem:
             "total_classes": total_classes,
             "scale": s.logit_scale,
             "gain": gain_of(s),
-            "squeeze": s.logit_scale / gain_of(s),
-            "keep": 1 - s.label_smoothing,
-            "spread": s.label_smoothing / total_classes,
+            "tanh_scale": s.logit_scale / gain_of(s),
+            "confidence": 1 - s.label_smoothing,
+            "smoothing_per_class": s.label_smoothing / total_classes,
             "z_loss": s.z_loss,
             "TASK": s.task,
             "DENSE": dense,
             "CAPPED": s.softcap > 0,
             "EDGES": t.whole and any(n % t.vector for n in (self.classes, *_strides(logits)[:2])),
-            "OTHER_ALIGNED": alignment(other),
+            "SOFT_TARGET_ALIGNED": alignment(soft_target),
             "GRADIENT_ALIGNED": alignment(gradient),
         }
 
@@ -140,7 +140,7 @@ class _Problem:
         inner = self.logits.shape[-2]
         return self.positions // inner * triton.cdiv(inner, tiling.positions)
 
-    def sweep(self, tiling: Tiling, slices_across: int, **given: Any) -> None:
+    def loss_kernel(self, tiling: Tiling, slices_across: int, **given: Any) -> None:
         shape = {"POSITIONS": tiling.positions, "LANES": tiling.lanes, "V": tiling.vector}
         arguments = self.arguments | shape | {"WHOLE": tiling.whole} | given
         # Left alone, ptxas saves registers by issuing one load at a time. Two passes need more.
@@ -154,7 +154,7 @@ class _Problem:
         ):
             arguments["maxnreg"] = 64
         grid = (self.count_blocks(tiling), slices_across)
-        _launch(kernels.sweep, grid, num_warps=tiling.warps, **arguments)
+        _launch(kernels.loss_kernel, grid, num_warps=tiling.warps, **arguments)
 
 
 def _on_device_of(tensor: Tensor) -> Any:
@@ -168,7 +168,7 @@ def _gradient_arguments(upstream: Tensor | None, gradient: Tensor | None) -> dic
 
 
 def forward(inputs: Inputs, s: Options, out: Results, upstream: Tensor | None) -> None:
-    value, stats, kept_weight, prediction, gradient = out
+    value, stats, mean_divisor, prediction, gradient = out
     p, target, denominator = _Problem(inputs, gradient, s), inputs.target, inputs.denominator
     if target is not None and target.is_cpu:
         check_targets(target, s.ignore_index, s.total_classes or p.classes)
@@ -180,15 +180,15 @@ def forward(inputs: Inputs, s: Options, out: Results, upstream: Tensor | None) -
     writing = _gradient_arguments(upstream, gradient)
     with _on_device_of(stats):
         if p.slices == 1:
-            p.sweep(last, 1, MEASURE=True, **outputs, **writing)
+            p.loss_kernel(last, 1, MEASURE=True, **outputs, **writing)
         else:
             slices = stats.new_empty(kernels.SLICE_FIELDS, p.positions, p.slices)
-            p.sweep(p.tiling, p.slices, MEASURE=True, slices=slices)
-            p.sweep(last, 1, MEASURE=False, EDGES=False, slices=slices, **outputs)
+            p.loss_kernel(p.tiling, p.slices, MEASURE=True, slices=slices)
+            p.loss_kernel(last, 1, MEASURE=False, EDGES=False, slices=slices, **outputs)
             if writing:
-                p.sweep(p.tiling, p.slices, MEASURE=False, stats=stats, **writing)
+                p.loss_kernel(p.tiling, p.slices, MEASURE=False, stats=stats, **writing)
         if totals is not None:
-            _sum_totals(totals, blocks, denominator, kept_weight, value)
+            _sum_totals(totals, blocks, denominator, mean_divisor, value)
 
 
 def backward(
@@ -197,12 +197,19 @@ def backward(
     stats: Tensor,
     upstream: Tensor,
     gradient: Tensor,
-    guess: Tensor | None,
+    expected_upstream: Tensor | None,
 ) -> None:
     p = _Problem(inputs, gradient, options)
     writing = _gradient_arguments(upstream, gradient)
     with _on_device_of(stats):
-        p.sweep(p.tiling, p.slices, MEASURE=False, stats=stats, guess=guess, **writing)
+        p.loss_kernel(
+            p.tiling,
+            p.slices,
+            MEASURE=False,
+            stats=stats,
+            expected_upstream=expected_upstream,
+            **writing,
+        )
 
 
 pack, merge = torch_backend.pack, torch_backend.merge

@@ -55,18 +55,18 @@ def log1p_small(x: T) -> T:
 
 
 @triton.jit
-def shift(sums: Sums, d: T, other_d: T, gain: T, TASK: tl.constexpr, DENSE: tl.constexpr) -> Sums:
+def shift(sums: Sums, d: T, teacher_d: T, gain: T, TASK: tl.constexpr, DENSE: tl.constexpr) -> Sums:
     """The same sums against maxima that are higher by -d and -other_d."""
     total, second, third, fourth = sums
     e = decay(d, gain)
     if TASK == DIVERGENCE:
-        other_e = decay(other_d, gain)
-        delta = other_d - d
-        other_total = other_e * second
-        third = tl.where(other_total > 0, other_e * (third + second * delta), 0.0)
-        near = other_e * (fourth + total * expm1_small(-gain * delta))
-        fourth = tl.where(tl.abs(gain * delta) < 0.25, near, e * total - other_total)
-        second = other_total
+        teacher_e = decay(teacher_d, gain)
+        delta = teacher_d - d
+        teacher_sum = teacher_e * second
+        third = tl.where(teacher_sum > 0, teacher_e * (third + second * delta), 0.0)
+        near = teacher_e * (fourth + total * expm1_small(-gain * delta))
+        fourth = tl.where(tl.abs(gain * delta) < 0.25, near, e * total - teacher_sum)
+        second = teacher_sum
     elif TASK == TOKEN_STATS:
         second = tl.where(e > 0, e * (second - total * d), 0.0)
     elif DENSE:
@@ -89,12 +89,12 @@ def add_compensated(total: T, lost: T, more: T) -> Group:
 
 
 @triton.jit
-def conclude(
+def finalize(
     top: T,
-    other_top: T,
+    teacher_max: T,
     sums: Sums,
-    hit: T,
-    hit_gap: T,
+    target_mass: T,
+    target_gap: T,
     gain: T,
     z_loss: T,
     TASK: tl.constexpr,
@@ -106,16 +106,16 @@ def conclude(
         log_ratio = tl.where(tl.abs(excess) < 0.25, log1p_small(excess), log_of_sum(total / second))
         value = gain * third / second + log_ratio
         value = tl.where(value < 0, 0.0, value)
-        result = (top, total, other_top, second), (value, value, value)
+        result = (top, total, teacher_max, second), (value, value, value)
     else:
         log_sum = log_of_sum(total)
         logsumexp = gain * top + log_sum
         if TASK == TOKEN_STATS:
-            value = -(hit * log_sum + gain * hit_gap)
+            value = -(target_mass * log_sum + gain * target_gap)
             entropy = log_sum + gain * second / total
             result = (top, total, second, tl.zeros_like(top)), (value, entropy, logsumexp)
         else:
-            mass, gap = hit + second, hit_gap + third
+            mass, gap = target_mass + second, target_gap + third
             value = mass * log_sum + gain * gap
             value += tl.where(z_loss != 0, z_loss * logsumexp * logsumexp, 0.0)
             result = (top, total, mass, gap), (value, value, value)
@@ -123,8 +123,8 @@ def conclude(
 
 
 @triton.jit
-def make_slope(
-    saved: Group, upstream: Group, kept: T, hit: T, gain: T, z_loss: T, TASK: tl.constexpr
+def make_coefficients(
+    saved: Group, upstream: Group, kept: T, target_mass: T, gain: T, z_loss: T, TASK: tl.constexpr
 ) -> Group:
     """Whether the gradient can be non-zero, and its factors for e, the target, and the rest.
 
@@ -133,42 +133,47 @@ def make_slope(
     top, total, third, fourth = saved
     g, of_entropy, of_logsumexp = upstream
     if TASK == DIVERGENCE:
-        slope = kept, g / total, tl.zeros_like(g), g / fourth
+        coefficients = kept, g / total, tl.zeros_like(g), g / fourth
     elif TASK == TOKEN_STATS:
-        pull = tl.where(kept, -g * hit, 0.0)
-        tilt = -gain * of_entropy / total
+        of_target = tl.where(kept, -g * target_mass, 0.0)
+        of_exp_d = -gain * of_entropy / total
         active = kept | (of_entropy != 0) | (of_logsumexp != 0)
-        slope = active, (pull + of_logsumexp + tilt * third) / total, pull, tilt
+        coefficients = (
+            active,
+            (of_target + of_logsumexp + of_exp_d * third) / total,
+            of_target,
+            of_exp_d,
+        )
     else:
         mass = third + tl.where(z_loss != 0, 2 * z_loss * (gain * top + log_of_sum(total)), 0.0)
-        slope = kept, g * mass / total, g * hit, g
-    return slope
+        coefficients = kept, g * mass / total, g * target_mass, g
+    return coefficients
 
 
 @triton.jit
 def gradient_of(
     u: T,
-    other: T,
+    soft_target: T,
     is_target: T,
     saved: Group,
-    slope: Group,
+    coefficients: Group,
     gain: T,
     TASK: tl.constexpr,
     DENSE: tl.constexpr,
     CAPPED: tl.constexpr,
 ) -> T:
-    active, soft, hit, rest = slope
+    active, soft, target_mass, rest = coefficients
     d = u - saved[0][:, None, None]
     e = decay(d, gain)
     gradient = e * soft[:, None, None]
     if TASK == DIVERGENCE:
-        gradient -= rest[:, None, None] * decay(other - saved[2][:, None, None], gain)
+        gradient -= rest[:, None, None] * decay(soft_target - saved[2][:, None, None], gain)
     else:
         if TASK == TOKEN_STATS:
             gradient += rest[:, None, None] * tl.where(e > 0, e * d, 0.0)
         elif DENSE:
-            gradient -= rest[:, None, None] * other
-        gradient = tl.where(is_target, gradient - hit[:, None, None], gradient)
+            gradient -= rest[:, None, None] * soft_target
+        gradient = tl.where(is_target, gradient - target_mass[:, None, None], gradient)
     if CAPPED:
         gradient *= 1 - u * u
     return tl.where(active[:, None, None], gradient, 0.0)

@@ -5,7 +5,7 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
-from .algebra import LOWEST, TOKEN_STATS, Group, T, conclude, make_slope, tanh
+from .algebra import LOWEST, TOKEN_STATS, Group, T, finalize, make_coefficients, tanh
 from .tiles import absorb, body_tile, edge_tile, merge_lanes, no_state, read, write_gradient
 
 # Annotations other than tl.constexpr tell Triton nothing, so it infers each type at the launch.
@@ -48,11 +48,11 @@ def _row_start(
 
 @triton.jit
 def _store_slice(slices: Pointer, at: T, field: T, stats: Group, exists: T) -> None:
-    top, other_top, sums, peak, index = stats
+    top, teacher_max, sums, peak, index = stats
     for i in tl.static_range(4):
         tl.store(slices + i * field + at, sums[i], exists)
     tl.store(slices + 4 * field + at, top, exists)
-    tl.store(slices + 5 * field + at, other_top, exists)
+    tl.store(slices + 5 * field + at, teacher_max, exists)
     tl.store(slices + 6 * field + at, peak, exists)
     tl.store(slices + 7 * field + at, index.to(tl.float32, bitcast=True), exists)
 
@@ -66,30 +66,30 @@ def _load_slices(slices: Pointer, at: T, field: T, mask: T) -> Group:
         tl.load(slices + 3 * field + at, mask, other=0.0),
     )
     top = tl.load(slices + 4 * field + at, mask, other=LOWEST)
-    other_top = tl.load(slices + 5 * field + at, mask, other=LOWEST)
+    teacher_max = tl.load(slices + 5 * field + at, mask, other=LOWEST)
     peak = tl.load(slices + 6 * field + at, mask, other=float("-inf"))
     index = tl.load(slices + 7 * field + at, mask, other=0.0).to(tl.int32, bitcast=True)
-    return top, other_top, sums, (top, top), peak, index
+    return top, teacher_max, sums, (top, top), peak, index
 
 
 # The debug flag keeps the assertion on targets.
 @triton.jit(debug=True, do_not_specialize=["ignore_index", "total_classes", "slice_count"])
-def sweep(
+def loss_kernel(
     logits: Pointer,
-    other: Pointer,
+    soft_target: Pointer,
     gradient: Pointer,
     target: Pointer,
     weight: Pointer,
     denominator: Pointer,
     upstream: Pointer,
-    guess: Pointer,
+    expected_upstream: Pointer,
     stats: Pointer,
     values: Pointer,
     prediction: Pointer,
     totals: Pointer,
     slices: Pointer,
     logits_strides: Group,
-    other_strides: Group,
+    soft_target_strides: Group,
     gradient_strides: Group,
     positions: Number,
     inner_size: Number,
@@ -102,9 +102,9 @@ def sweep(
     total_classes: Number,
     scale: Number,
     gain: Number,
-    squeeze: Number,
-    keep: Number,
-    spread: Number,
+    tanh_scale: Number,
+    confidence: Number,
+    smoothing_per_class: Number,
     z_loss: Number,
     TASK: tl.constexpr,
     DENSE: tl.constexpr,  # every class has a share of the target
@@ -115,13 +115,13 @@ def sweep(
     V: tl.constexpr,
     WHOLE: tl.constexpr,  # the body is whole vectors that start at aligned logits
     EDGES: tl.constexpr,  # some rows have columns outside that body
-    OTHER_ALIGNED: tl.constexpr,  # V if aligned wherever the logits are, else 1
+    SOFT_TARGET_ALIGNED: tl.constexpr,  # V if aligned wherever the logits are, else 1
     GRADIENT_ALIGNED: tl.constexpr,
 ) -> None:
-    if guess is not None:  # noqa: SIM102  (the outer test is made when compiling)
-        if tl.load(guess) == tl.load(upstream):
+    if expected_upstream is not None:  # noqa: SIM102  (the outer test is made when compiling)
+        if tl.load(expected_upstream) == tl.load(upstream):
             return
-    SOFT: tl.constexpr = other is not None
+    SOFT: tl.constexpr = soft_target is not None
     WEIGHTED: tl.constexpr = weight is not None
     block, blocks = tl.program_id(0).to(tl.int64), (inner_size - 1) // POSITIONS + 1
     outer, inner = block // blocks, block % blocks * POSITIONS + tl.arange(0, POSITIONS)
@@ -130,7 +130,7 @@ def sweep(
     kept, label, share = _read_labels(target, weight, position, exists, ignore_index, total_classes)
     here = (label >= class_offset) & (label < class_offset + classes)
     column = tl.where(here, label - class_offset, -1).to(tl.int32)
-    hit = tl.where(here | (share != share), keep * share, 0.0)
+    target_mass = tl.where(here | (share != share), confidence * share, 0.0)
 
     begin = tl.program_id(1) * slice_classes
     width = tl.minimum(slice_classes, classes - begin)
@@ -140,12 +140,17 @@ def sweep(
         head = tl.minimum(((V - row % V) % V).to(tl.int32), width)
     body, length = begin + head, width - head
     start = _row_start(logits, logits_strides, outer, inner, body, V if WHOLE else 1)
-    others, weights = start, start
+    soft_targets, weights = start, start
     if SOFT:
-        others = _row_start(other, other_strides, outer, inner, body, OTHER_ALIGNED)
+        soft_targets = _row_start(
+            soft_target, soft_target_strides, outer, inner, body, SOFT_TARGET_ALIGNED
+        )
     if WEIGHTED:
         weights = weight + class_offset + body, 1
-    sources, numbers = (start, others, weights), (gain, squeeze, keep, spread)
+    sources, numbers = (
+        (start, soft_targets, weights),
+        (gain, tanh_scale, confidence, smoothing_per_class),
+    )
     steps = (width - 1) // (LANES * V) + 1
 
     if MEASURE or slices is not None:
@@ -174,13 +179,15 @@ def sweep(
             at = position * slice_count + tl.program_id(1)
             _store_slice(slices, at, plane * slice_count, merged, exists)
         else:
-            top, other_top, sums, _, index = merged
+            top, teacher_max, sums, _, index = merged
             picked = logits + row + column.to(tl.int64) * logits_strides[2]
             picked = tl.load(picked, here, other=0.0).to(tl.float32)
-            hit_gap = tl.where(
-                here, hit * (top - (tanh(picked * squeeze) if CAPPED else picked)), 0.0
+            target_gap = tl.where(
+                here, target_mass * (top - (tanh(picked * tanh_scale) if CAPPED else picked)), 0.0
             )
-            saved, found = conclude(top, other_top, sums, hit, hit_gap, gain, z_loss, TASK)
+            saved, found = finalize(
+                top, teacher_max, sums, target_mass, target_gap, gain, z_loss, TASK
+            )
             loss = tl.where(kept, found[0], 0.0)
             for i in tl.static_range(4):
                 entry = saved[i] if TASK == TOKEN_STATS else tl.where(kept, saved[i], 0.0)
@@ -212,10 +219,12 @@ def sweep(
         if TASK == TOKEN_STATS:
             of_entropy = tl.load(first + plane, exists, other=0.0) * factor
             of_logsumexp = tl.load(first + 2 * plane, exists, other=0.0) * factor
-        slope = make_slope(saved, (g, of_entropy, of_logsumexp), kept, hit, gain, z_loss, TASK)
+        coefficients = make_coefficients(
+            saved, (g, of_entropy, of_logsumexp), kept, target_mass, gain, z_loss, TASK
+        )
         out = _row_start(gradient, gradient_strides, outer, inner, body, GRADIENT_ALIGNED)
-        live = (slope[0] if WHOLE else exists)[:, None, None]
-        inside, hit_at = exists[:, None, None], tl.where(here, column - body, 1 << 30)
+        live = (coefficients[0] if WHOLE else exists)[:, None, None]
+        inside, target_column = exists[:, None, None], tl.where(here, column - body, 1 << 30)
         if MEASURE:
             # The gradient may overwrite logits that another thread has yet to read.
             tl.debug_barrier()
@@ -225,14 +234,34 @@ def sweep(
             columns, mask = body_tile(step, length, LANES, V, WHOLE)
             tile = read(sources, columns, mask & live, numbers, SOFT, DENSE, WEIGHTED, CAPPED)
             write_gradient(
-                out, tile, columns, mask & inside, hit_at, saved, slope, gain, TASK, DENSE, CAPPED
+                out,
+                tile,
+                columns,
+                mask & inside,
+                target_column,
+                saved,
+                coefficients,
+                gain,
+                TASK,
+                DENSE,
+                CAPPED,
             )
             step -= 1
         if EDGES:
             edge, on_edge = edge_tile(head, length, 2, V)
             tile = read(sources, edge, on_edge & live, numbers, SOFT, DENSE, WEIGHTED, CAPPED)
             write_gradient(
-                out, tile, edge, on_edge & inside, hit_at, saved, slope, gain, TASK, DENSE, CAPPED
+                out,
+                tile,
+                edge,
+                on_edge & inside,
+                target_column,
+                saved,
+                coefficients,
+                gain,
+                TASK,
+                DENSE,
+                CAPPED,
             )
 
 
@@ -241,7 +270,7 @@ def sum_totals(
     totals: Pointer,
     count: Number,
     denominator: Pointer,
-    kept_weight: Pointer,
+    mean_divisor: Pointer,
     value: Pointer,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -254,8 +283,8 @@ def sum_totals(
         weights += tl.load(totals + 2 * at + 1, at < count, other=0.0).to(tl.float64)
         first += BLOCK
     loss = tl.sum(losses)
-    if kept_weight is not None:
-        tl.store(kept_weight, tl.sum(weights))
+    if mean_divisor is not None:
+        tl.store(mean_divisor, tl.sum(weights))
         loss /= tl.sum(weights)
     elif denominator is not None:
         loss /= tl.load(denominator).to(tl.float64)

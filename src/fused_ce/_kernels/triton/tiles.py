@@ -60,17 +60,17 @@ def read(
     CAPPED: tl.constexpr,
 ) -> Group:
     """The raw logit, u, and the weighted probability or the teacher's logit."""
-    logits, others, weights = sources
-    _, squeeze, keep, spread = numbers
+    logits, soft_targets, weights = sources
+    _, tanh_scale, confidence, smoothing_per_class = numbers
     x = tl.load(address(logits, columns), mask, other=0.0).to(tl.float32)
-    other = tl.zeros_like(x)
+    soft_target = tl.zeros_like(x)
     if SOFT:
-        other = tl.load(address(others, columns), mask, other=0.0).to(tl.float32)
+        soft_target = tl.load(address(soft_targets, columns), mask, other=0.0).to(tl.float32)
     if DENSE:
-        other = keep * other + spread
+        soft_target = confidence * soft_target + smoothing_per_class
         if WEIGHTED:
-            other *= tl.load(address(weights, columns), mask, other=0.0)
-    return x, tanh(x * squeeze) if CAPPED else x, other
+            soft_target *= tl.load(address(weights, columns), mask, other=0.0)
+    return x, tanh(x * tanh_scale) if CAPPED else x, soft_target
 
 
 @triton.jit
@@ -92,29 +92,29 @@ def first_peak(peaks: T, columns: T, AXIS: tl.constexpr) -> Group:
 def absorb(
     state: Group, tile: Group, columns: T, mask: T, gain: T, TASK: tl.constexpr, DENSE: tl.constexpr
 ) -> Group:
-    before, other_before, sums, lost, peak, index = state
-    x, u, other = tile
+    before, teacher_before, sums, lost, peak, index = state
+    x, u, soft_target = tile
     # A masked element is -inf, which adds nothing to any sum but a dense target's.
     hidden = tl.where(mask, u, float("-inf"))
     top = tl.maximum(before, tl.max(hidden, 2))
     d = hidden - top[:, :, None]
     one, zero = tl.full(x.shape, 1.0, tl.float32), tl.zeros_like(x)
-    other_top, other_d, second = other_before, zero, zero
+    teacher_max, teacher_d, second = teacher_before, zero, zero
     if TASK == DIVERGENCE:
-        other = tl.where(mask, other, float("-inf"))
-        other_top = tl.maximum(other_before, tl.max(other, 2))
-        other_d, second = other - other_top[:, :, None], one
+        soft_target = tl.where(mask, soft_target, float("-inf"))
+        teacher_max = tl.maximum(teacher_before, tl.max(soft_target, 2))
+        teacher_d, second = soft_target - teacher_max[:, :, None], one
     elif DENSE:
-        d, second = tl.where(mask, d, 0.0), tl.where(mask, other, 0.0)
+        d, second = tl.where(mask, d, 0.0), tl.where(mask, soft_target, 0.0)
         one = tl.where(mask, one, 0.0)
-    terms = shift((one, second, zero, zero), d, other_d, gain, TASK, DENSE)
+    terms = shift((one, second, zero, zero), d, teacher_d, gain, TASK, DENSE)
 
-    drop, other_drop = fall(before, top), fall(other_before, other_top)
-    total, second, third, fourth = shift(sums, drop, other_drop, gain, TASK, DENSE)
+    drop, teacher_drop = fall(before, top), fall(teacher_before, teacher_max)
+    total, second, third, fourth = shift(sums, drop, teacher_drop, gain, TASK, DENSE)
     lost_total, lost_second = lost
     total, lost_total = add_compensated(total, lost_total * decay(drop, gain), tl.sum(terms[0], 2))
     if TASK == DIVERGENCE:
-        lost_second *= decay(other_drop, gain)
+        lost_second *= decay(teacher_drop, gain)
         fourth += tl.sum(terms[3], 2)
     if TASK == DIVERGENCE or DENSE:
         second, lost_second = add_compensated(second, lost_second, tl.sum(terms[1], 2))
@@ -126,18 +126,18 @@ def absorb(
         best, column = first_peak(key, columns, 2)
         index = tl.where((best > peak) | ((best == peak) & (column < index)), column, index)
         peak = tl.maximum(peak, best)
-    return top, other_top, (total, second, third, fourth), (lost_total, lost_second), peak, index
+    return top, teacher_max, (total, second, third, fourth), (lost_total, lost_second), peak, index
 
 
 @triton.jit
 def merge_lanes(state: Group, gain: T, TASK: tl.constexpr, DENSE: tl.constexpr) -> Group:
-    tops, other_tops, sums, _, peak, index = state
-    top, other_top = tl.max(tops, 1), tl.max(other_tops, 1)
-    d, other_d = fall(tops, top[:, None]), fall(other_tops, other_top[:, None])
-    total, second, third, fourth = shift(sums, d, other_d, gain, TASK, DENSE)
+    tops, teacher_maxima, sums, _, peak, index = state
+    top, teacher_max = tl.max(tops, 1), tl.max(teacher_maxima, 1)
+    d, teacher_d = fall(tops, top[:, None]), fall(teacher_maxima, teacher_max[:, None])
+    total, second, third, fourth = shift(sums, d, teacher_d, gain, TASK, DENSE)
     peak, index = first_peak(peak, index, 1)
     sums = tl.sum(total, 1), tl.sum(second, 1), tl.sum(third, 1), tl.sum(fourth, 1)
-    return top, other_top, sums, peak, index
+    return top, teacher_max, sums, peak, index
 
 
 @triton.jit
@@ -148,12 +148,14 @@ def write_gradient(
     mask: T,
     target_column: T,
     saved: Group,
-    slope: Group,
+    coefficients: Group,
     gain: T,
     TASK: tl.constexpr,
     DENSE: tl.constexpr,
     CAPPED: tl.constexpr,
 ) -> None:
     is_target = columns == target_column[:, None, None]
-    gradient = gradient_of(tile[1], tile[2], is_target, saved, slope, gain, TASK, DENSE, CAPPED)
+    gradient = gradient_of(
+        tile[1], tile[2], is_target, saved, coefficients, gain, TASK, DENSE, CAPPED
+    )
     tl.store(address(gradients, columns), gradient, mask)
