@@ -1,161 +1,227 @@
 """Walks a block of rows in tiles of (positions, lanes, adjacent classes).
 
-Each lane keeps statistics of its own, so no step of the loop communicates between threads.
+Each lane keeps statistics of its own, so no step of a loop communicates between threads. A row is
+a body of whole vectors, and a few classes at its edges, of which each lane takes one.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from .algebra import (
-    DIVERGENCE,
-    LOWEST,
-    TOKEN_STATS,
-    Group,
-    T,
-    add_compensated,
-    decay,
-    fall,
-    gradient_of,
-    shift,
-    tanh,
-)
+from .maths import tanh
+from .position import Block, Coefficients, gradient_of
+from .problem import PLAIN, SHIFTED, TOKEN_STATS, Operand, Problem, T, Tuple
+from .statistics import Elements, Normalisers, Stats, absorb, merge_lanes, no_stats
+
+
+class Cursor(NamedTuple):
+    """Where the body of each row starts in one operand: `shift` elements past `start`."""
+
+    start: T
+    shift: T
+    class_stride: T
+
+
+class Walk(NamedTuple):
+    logits: Cursor
+    soft_target: Cursor
+    body: T  # its first column
+    head: T  # the classes before the body
+    length: T  # of the body
+    width: T  # the classes of this program
+    steps: T
 
 
 @triton.jit
-def body_tile(
-    step: T, length: T, LANES: tl.constexpr, V: tl.constexpr, WHOLE: tl.constexpr
-) -> Group:
-    """Columns, counted from the body's start, and their mask. WHOLE leaves out a partial vector."""
-    first = (step * LANES + tl.arange(0, LANES))[None, :, None] * V
-    columns = first + tl.arange(0, V)[None, None, :]
+def _cursor(
+    operand: Operand, block: Block, body: T, HOW: tl.constexpr, TILE: tl.constexpr
+) -> Cursor:
+    data = operand.data
+    offset = block.outer * operand.outer_stride + block.inner * operand.inner_stride
+    offset += body.to(tl.int64) * operand.class_stride
+    shift = tl.full(body.shape, 0, tl.int32)
+    if HOW != PLAIN:
+        UNIT: tl.constexpr = min(TILE.vector, 128 // data.dtype.element_ty.primitive_bitwidth)
+        data, offset = tl.multiple_of(data - operand.skew, 16), offset + operand.skew
+        if HOW == SHIFTED:
+            shift = (offset & (UNIT - 1)).to(tl.int32)
+        # This changes no aligned offset, but shows the compiler that wide accesses are safe.
+        offset = (offset.to(tl.uint64) // UNIT * UNIT).to(tl.int64)
+    return Cursor(data + offset, shift, operand.class_stride)
+
+
+@triton.jit
+def _plan_walk(
+    p: Problem, anchor: Operand, block: Block, TILE: tl.constexpr, ACCESS: tl.constexpr
+) -> Walk:
+    """The body starts where `anchor` is aligned."""
+    begin = tl.program_id(1) * p.slice_classes
+    width = tl.minimum(p.slice_classes, p.classes - begin)
+    head = tl.full((TILE.positions,), 0, tl.int32)
+    length = head + width
+    if ACCESS.edges:
+        row = anchor.skew + block.outer * anchor.outer_stride + block.inner * anchor.inner_stride
+        head = (-row & (TILE.vector - 1)).to(tl.int32) + ACCESS.margin
+        length = tl.maximum(width - head - ACCESS.margin, 0) & -TILE.vector
+    body = begin + head
+    logits = _cursor(p.logits, block, body, ACCESS.logits, TILE)
+    soft_target = logits
+    if p.soft_target is not None:
+        soft_target = _cursor(p.soft_target, block, body, ACCESS.soft_target, TILE)
+    steps = (width - 1) // (TILE.lanes * TILE.vector) + 1
+    return Walk(logits, soft_target, body, head, length, width, steps)
+
+
+@triton.jit
+def _body_tile(walk: Walk, step: T, TILE: tl.constexpr) -> Tuple:
+    """Each vector's first column, counted from the body's start; all columns; and their mask."""
+    first = (step * TILE.lanes + tl.arange(0, TILE.lanes))[None, :] * TILE.vector
+    columns = first[:, :, None] + tl.arange(0, TILE.vector)[None, None, :]
     # A mask that is the same along a vector lets the compiler use one wide access.
-    last = first + (V - 1) if WHOLE else columns
-    return columns, last < length[:, None, None]
+    tested = first[:, :, None] if TILE.wide else columns
+    return first, columns, tested < walk.length[:, None, None]
 
 
 @triton.jit
-def edge_tile(head: T, length: T, LANES: tl.constexpr, V: tl.constexpr) -> Group:
-    """The columns before the body, in lane 0, and its last partial vector, in lane 1."""
-    lane, within = tl.arange(0, LANES)[None, :, None], tl.arange(0, V)[None, None, :]
-    head, length = head[:, None, None], length[:, None, None]
-    columns = within + tl.where(lane == 0, -head, length // V * V)
-    return columns, (lane < 2) & (columns < tl.where(lane == 0, 0, length))
+def _edge_tile(walk: Walk, TILE: tl.constexpr) -> Tuple:
+    """The same for the classes before the body, and then those after it."""
+    head = walk.head[:, None]
+    first = tl.arange(0, TILE.lanes)[None, :] - head
+    first = tl.where(first < 0, first, first + walk.length[:, None])
+    return first, first[:, :, None], (head + first < walk.width)[:, :, None]
 
 
 @triton.jit
-def address(operand: Group, columns: T) -> T:
-    start, class_stride = operand
-    return start[:, None, None] + columns.to(tl.int64) * class_stride
+def _address(cursor: Cursor, columns: T) -> T:
+    return cursor.start[:, None, None] + columns.to(tl.int64) * cursor.class_stride
 
 
 @triton.jit
-def read(
-    sources: Group,
+def _load_shifted(cursor: Cursor, first: T, mask: T) -> T:
+    """Loads the two aligned vectors that each vector straddles, and shifts them in registers."""
+    BITS: tl.constexpr = cursor.start.dtype.element_ty.primitive_bitwidth
+    at = cursor.start.to(tl.pointer_type(tl.uint64))[:, None, None]
+    at += (first // (128 // BITS) * 2)[:, :, None] + tl.arange(0, 2)[None, None, :]
+    a, b = tl.split(tl.load(at, mask))
+    c, d = tl.split(tl.load(at + 2, mask))
+    bits = (cursor.shift * BITS)[:, None]
+    a, b, c = tl.where(bits < 64, a, b), tl.where(bits < 64, b, c), tl.where(bits < 64, c, d)
+    right = (bits & 63).to(tl.uint64)
+    # A shift by all 64 bits would be undefined.
+    left = 63 - right
+    parts = tl.join((a >> right) | (b << 1 << left), (b >> right) | (c << 1 << left))
+    parts = tl.interleave(parts.to(tl.uint32), (parts >> 32).to(tl.uint32))
+    if BITS == 16:
+        parts = tl.interleave(parts.to(tl.uint16), (parts >> 16).to(tl.uint16))
+    return parts.to(cursor.start.dtype.element_ty, bitcast=True)
+
+
+@triton.jit
+def _load(
+    cursor: Cursor, first: T, columns: T, mask: T, HOW: tl.constexpr, FILL: tl.constexpr
+) -> T:
+    """Outside the mask it gives FILL, or anything if that is None."""
+    if HOW != SHIFTED:
+        x = tl.load(_address(cursor, columns), mask, other=FILL)
+    elif columns.shape[2] == 1:  # the edges
+        x = tl.load(_address(cursor, columns + cursor.shift[:, None, None]), mask, other=FILL)
+    else:
+        x = _load_shifted(cursor, first, mask)
+        if FILL is not None:
+            x = tl.where(mask, x.to(tl.float32), FILL)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def _read(
+    p: Problem,
+    walk: Walk,
+    first: T,
     columns: T,
     mask: T,
-    numbers: Group,
-    SOFT: tl.constexpr,
-    DENSE: tl.constexpr,
-    WEIGHTED: tl.constexpr,
-    CAPPED: tl.constexpr,
-) -> Group:
-    """The raw logit, u, and the weighted probability or the teacher's logit."""
-    logits, soft_targets, weights = sources
-    _, tanh_scale, confidence, smoothing_per_class = numbers
-    x = tl.load(address(logits, columns), mask, other=0.0).to(tl.float32)
-    soft_target = tl.zeros_like(x)
-    if SOFT:
-        soft_target = tl.load(address(soft_targets, columns), mask, other=0.0).to(tl.float32)
-    if DENSE:
-        soft_target = confidence * soft_target + smoothing_per_class
-        if WEIGHTED:
-            soft_target *= tl.load(address(weights, columns), mask, other=0.0)
-    return x, tanh(x * tanh_scale) if CAPPED else x, soft_target
+    KIND: tl.constexpr,
+    ACCESS: tl.constexpr,
+    SUMMING: tl.constexpr,
+) -> Elements:
+    NOTHING: tl.constexpr = float("-inf") if SUMMING else None
+    x = _load(walk.logits, first, columns, mask, ACCESS.logits, NOTHING)
+    u = x
+    if KIND.capped:
+        u = tl.where(mask, tanh(x * p.tanh_scale), NOTHING) if SUMMING else tanh(x * p.tanh_scale)
+    soft = tl.full(x.shape, 0.0, tl.float32)
+    if KIND.divergence:
+        soft = _load(walk.soft_target, first, columns, mask, ACCESS.soft_target, NOTHING)
+        if KIND.teacher_capped:
+            soft = tanh(soft * p.teacher_tanh_scale)
+            soft = tl.where(mask, soft, NOTHING) if SUMMING else soft
+    elif KIND.dense:
+        if p.soft_target is not None:
+            soft = p.confidence * _load(
+                walk.soft_target, first, columns, mask, ACCESS.soft_target, None
+            )
+        soft += p.smoothing_per_class
+        if p.weight is not None:
+            soft *= tl.load(p.weight + p.class_offset + walk.body[:, None, None] + columns, mask)
+        soft = tl.where(mask, soft, 0.0) if SUMMING else soft
+    return Elements(x, u, soft, mask, walk.body[:, None] + first)
 
 
 @triton.jit
-def no_state(POSITIONS: tl.constexpr, LANES: tl.constexpr) -> Group:
-    """Both maxima, the sums, what the first two sums have lost, and the peak with its column."""
-    zero = tl.zeros((POSITIONS, LANES), tl.float32)
-    lowest = tl.full((POSITIONS, LANES), LOWEST, tl.float32)
-    peak = tl.full((POSITIONS, LANES), float("-inf"), tl.float32)
-    return lowest, lowest, (zero, zero, zero, zero), (zero, zero), peak, zero.to(tl.int32)
-
-
-@triton.jit
-def first_peak(peaks: T, columns: T, AXIS: tl.constexpr) -> Group:
-    peak = tl.max(peaks, AXIS)
-    return peak, tl.min(tl.where(peaks == tl.expand_dims(peak, AXIS), columns, 1 << 30), AXIS)
-
-
-@triton.jit
-def absorb(
-    state: Group, tile: Group, columns: T, mask: T, gain: T, TASK: tl.constexpr, DENSE: tl.constexpr
-) -> Group:
-    before, teacher_before, sums, lost, peak, index = state
-    x, u, soft_target = tile
-    # A masked element is -inf, which adds nothing to any sum but a dense target's.
-    hidden = tl.where(mask, u, float("-inf"))
-    top = tl.maximum(before, tl.max(hidden, 2))
-    d = hidden - top[:, :, None]
-    one, zero = tl.full(x.shape, 1.0, tl.float32), tl.zeros_like(x)
-    teacher_max, teacher_d, second = teacher_before, zero, zero
-    if TASK == DIVERGENCE:
-        soft_target = tl.where(mask, soft_target, float("-inf"))
-        teacher_max = tl.maximum(teacher_before, tl.max(soft_target, 2))
-        teacher_d, second = soft_target - teacher_max[:, :, None], one
-    elif DENSE:
-        d, second = tl.where(mask, d, 0.0), tl.where(mask, soft_target, 0.0)
-        one = tl.where(mask, one, 0.0)
-    terms = shift((one, second, zero, zero), d, teacher_d, gain, TASK, DENSE)
-
-    drop, teacher_drop = fall(before, top), fall(teacher_before, teacher_max)
-    total, second, third, fourth = shift(sums, drop, teacher_drop, gain, TASK, DENSE)
-    lost_total, lost_second = lost
-    total, lost_total = add_compensated(total, lost_total * decay(drop, gain), tl.sum(terms[0], 2))
-    if TASK == DIVERGENCE:
-        lost_second *= decay(teacher_drop, gain)
-        fourth += tl.sum(terms[3], 2)
-    if TASK == DIVERGENCE or DENSE:
-        second, lost_second = add_compensated(second, lost_second, tl.sum(terms[1], 2))
-        third += tl.sum(terms[2], 2)
-    if TASK == TOKEN_STATS:
-        second += tl.sum(terms[1], 2)
-        # NaN counts as the largest, as in torch.argmax.
-        key = tl.where(mask, tl.where(x == x, x, float("inf")), float("-inf"))
-        best, column = first_peak(key, columns, 2)
-        index = tl.where((best > peak) | ((best == peak) & (column < index)), column, index)
-        peak = tl.maximum(peak, best)
-    return top, teacher_max, (total, second, third, fourth), (lost_total, lost_second), peak, index
-
-
-@triton.jit
-def merge_lanes(state: Group, gain: T, TASK: tl.constexpr, DENSE: tl.constexpr) -> Group:
-    tops, teacher_maxima, sums, _, peak, index = state
-    top, teacher_max = tl.max(tops, 1), tl.max(teacher_maxima, 1)
-    d, teacher_d = fall(tops, top[:, None]), fall(teacher_maxima, teacher_max[:, None])
-    total, second, third, fourth = shift(sums, d, teacher_d, gain, TASK, DENSE)
-    peak, index = first_peak(peak, index, 1)
-    sums = tl.sum(total, 1), tl.sum(second, 1), tl.sum(third, 1), tl.sum(fourth, 1)
-    return top, teacher_max, sums, peak, index
+def gather_stats(
+    p: Problem,
+    block: Block,
+    kept: T,
+    known: Normalisers,
+    KIND: tl.constexpr,
+    TILE: tl.constexpr,
+    ACCESS: tl.constexpr,
+) -> Stats:
+    """Of this program's classes."""
+    walk = _plan_walk(p, p.logits, block, TILE, ACCESS)
+    # Skipping ignored rows is left to wide rows: elsewhere it would split wide accesses.
+    live = kept if TILE.wide and KIND.loss != TOKEN_STATS else block.exists
+    steps = walk.steps * tl.max(live.to(tl.int32)) if TILE.positions == 1 else walk.steps
+    live = live[:, None, None]
+    stats = no_stats(KIND, TILE)
+    lost = stats.sums
+    step = 0
+    while step < steps:
+        first, columns, mask = _body_tile(walk, step, TILE)
+        tile = _read(p, walk, first, columns, mask & live, KIND, ACCESS, True)
+        stats, lost = absorb(p, stats, lost, tile, known, KIND)
+        step += 1
+    if ACCESS.edges:
+        edge, edge_columns, on_edge = _edge_tile(walk, TILE)
+        edges = _read(p, walk, edge, edge_columns, on_edge & live, KIND, ACCESS, True)
+        stats, lost = absorb(p, stats, lost, edges, known, KIND)
+    return merge_lanes(p, stats, KIND)
 
 
 @triton.jit
 def write_gradient(
-    gradients: Group,
-    tile: Group,
-    columns: T,
-    mask: T,
-    target_column: T,
-    saved: Group,
-    coefficients: Group,
-    gain: T,
-    TASK: tl.constexpr,
-    DENSE: tl.constexpr,
-    CAPPED: tl.constexpr,
+    p: Problem,
+    block: Block,
+    c: Coefficients,
+    known: Normalisers,
+    KIND: tl.constexpr,
+    TILE: tl.constexpr,
+    ACCESS: tl.constexpr,
 ) -> None:
-    is_target = columns == target_column[:, None, None]
-    gradient = gradient_of(
-        tile[1], tile[2], is_target, saved, coefficients, gain, TASK, DENSE, CAPPED
-    )
-    tl.store(address(gradients, columns), gradient, mask)
+    """Each store depends on no logit but the one that it may overwrite."""
+    walk = _plan_walk(p, p.gradient, block, TILE, ACCESS)
+    out = _cursor(p.gradient, block, walk.body, ACCESS.gradient, TILE)
+    exists = block.exists[:, None, None]
+    live = c.active[:, None, None] & exists if TILE.wide else exists
+    # Backwards, because the end of the row is the likeliest to be still in the L2 cache.
+    step = walk.steps - 1
+    while step >= 0:
+        first, columns, mask = _body_tile(walk, step, TILE)
+        tile = _read(p, walk, first, columns, mask & live, KIND, ACCESS, False)
+        tl.store(_address(out, columns), gradient_of(p, tile, c, known, KIND), mask & exists)
+        step -= 1
+    if ACCESS.edges:
+        edge, edge_columns, on_edge = _edge_tile(walk, TILE)
+        edges = _read(p, walk, edge, edge_columns, on_edge & live, KIND, ACCESS, False)
+        gradient = gradient_of(p, edges, c, known, KIND)
+        tl.store(_address(out, edge_columns), gradient, on_edge & exists)

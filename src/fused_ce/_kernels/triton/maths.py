@@ -1,0 +1,57 @@
+"""Elementary functions. Those of libdevice differ by vendor, and the interpreter lacks them."""
+
+import triton
+import triton.language as tl
+
+from .problem import T, Tuple
+
+LOG2E = tl.constexpr(1.4426950408889634)
+LN2 = tl.constexpr(0.6931471805599453)
+
+
+@triton.jit
+def decay(d: T, gain: T) -> T:
+    return tl.exp2(d * (gain * LOG2E))
+
+
+@triton.jit
+def log_of_sum(total: T) -> T:
+    """A row of only -inf has a sum of 0, and no distribution."""
+    return tl.where(total > 0, tl.log(total), float("nan"))
+
+
+@triton.jit
+def tanh(x: T) -> T:
+    x2 = x * x
+    series = -0.33332598 + x2 * (0.13313116 + x2 * (-0.052211806 + x2 * 0.015612634))
+    large = 1 - 2 / (tl.exp2(tl.abs(x) * (2 * LOG2E)) + 1)
+    # An explicit fma, so that every kernel rounds one logit to the same bits.
+    return tl.where(x2 < 0.36, tl.fma(x * x2, series, x), tl.where(x < 0, -large, large))
+
+
+@triton.jit
+def expm1_small(x: T) -> T:
+    """For |x| < 1/4."""
+    tail = 1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040)))
+    return x + x * x * (0.5 + x * (1 / 6 + x * tail))
+
+
+@triton.jit
+def log1p_parts(w: T, one_plus_w: T) -> Tuple:
+    """log(1 + w) as `coarse - deficit`, where coarse is w itself if |w| < 1/3.
+
+    So w - log(1 + w) does not cancel either. `one_plus_w` must be a positive normal number.
+    """
+    bits = one_plus_w.to(tl.int32, bitcast=True)
+    exponent = (bits - 0x3F2AAAAB) & -0x800000  # of the power of 2 that leaves from 2/3 to 4/3
+    f = tl.where(exponent == 0, w, (bits - exponent).to(tl.float32, bitcast=True) - 1)
+    tail = 0.16482425 + f * (-0.14145663 + f * (0.1504627 + f * -0.13287693))
+    series = 0.49999985 + f * (-0.3333334 + f * (0.25004157 + f * (-0.20002238 + f * tail)))
+    return f + exponent.to(tl.float32) * (LN2 / 0x800000), f * f * series
+
+
+@triton.jit
+def log_of_ratio(numerator: T, denominator: T, difference: T) -> T:
+    """Of two sums, whose difference is known better than they are. Exactly 0 if that is."""
+    coarse, deficit = log1p_parts(difference / denominator, numerator / denominator)
+    return tl.where((numerator > 0) & (denominator > 0), coarse - deficit, float("nan"))
