@@ -7,7 +7,6 @@ import functools
 import itertools
 import re
 import subprocess
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,13 +38,8 @@ class Instruction:
 
 def dump(*arguments):
     environment = {"NVDISASM_PATH": str(TOOLS)}
-    return subprocess.check_output([TOOLS / "cuobjdump", *arguments], env=environment, text=True)
-
-
-def disassemble(cubin):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(cubin)
-        return dump("-sass", file.name)
+    command = [TOOLS / "cuobjdump", *arguments]
+    return subprocess.run(command, env=environment, text=True, capture_output=True, check=True).stdout
 
 
 def parse(text):

@@ -272,7 +272,10 @@ def gradient_of(
         elif KIND.dense:
             gradient += of_rest * tile.soft_target
         within = tl.arange(0, d.shape[2])[None, None, :]
-        is_target = within == (c.column[:, None] - tile.first_column)[:, :, None]
+        # One bit for each class of a vector. Compared directly, each column would hold a register.
+        place = (c.column[:, None] - tile.first_column).to(tl.uint32)
+        targets = 1 << tl.minimum(place, 31)
+        is_target = targets[:, :, None] & (1 << within).to(tl.uint32) != 0
         gradient = tl.where(is_target, gradient - c.of_target[:, None, None], gradient)
     if KIND.capped:
         gradient *= 1 - tile.u * tile.u

@@ -163,7 +163,8 @@ def _read(
         soft += p.smoothing_per_class
         if p.weight is not None:
             soft *= tl.load(p.weight + p.class_offset + walk.body[:, None, None] + columns, mask)
-        soft = tl.where(mask, soft, 0.0) if SUMMING else soft
+        if SUMMING:  # x is -inf outside the mask: naming it only gives these sums its layout
+            soft = tl.where(mask | (x > 0), soft, 0.0)
     return Elements(x, u, soft, mask, walk.body[:, None] + first)
 
 
@@ -213,6 +214,11 @@ def write_gradient(
     out = _cursor(p.gradient, block, walk.body, ACCESS.gradient, TILE)
     exists = block.exists[:, None, None]
     live = c.active[:, None, None] & exists if TILE.wide else exists
+    if ACCESS.edges:  # first, so that they hold no registers through the loop
+        edge, edge_columns, on_edge = _edge_tile(walk, TILE)
+        edges = _read(p, walk, edge, edge_columns, on_edge & live, KIND, ACCESS, False)
+        gradient = gradient_of(p, edges, c, known, KIND)
+        tl.store(_address(out, edge_columns), gradient, on_edge & exists)
     # Backwards, because the end of the row is the likeliest to be still in the L2 cache.
     step = walk.steps - 1
     while step >= 0:
@@ -220,8 +226,3 @@ def write_gradient(
         tile = _read(p, walk, first, columns, mask & live, KIND, ACCESS, False)
         tl.store(_address(out, columns), gradient_of(p, tile, c, known, KIND), mask & exists)
         step -= 1
-    if ACCESS.edges:
-        edge, edge_columns, on_edge = _edge_tile(walk, TILE)
-        edges = _read(p, walk, edge, edge_columns, on_edge & live, KIND, ACCESS, False)
-        gradient = gradient_of(p, edges, c, known, KIND)
-        tl.store(_address(out, edge_columns), gradient, on_edge & exists)
