@@ -1,6 +1,7 @@
 """Times the fused losses against torch and its peers, and writes a table, JSON and a plot."""
 
 import argparse
+import contextlib
 import sys
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from .._kernels import tuning
 from .._kernels.choice import why_missing
 from . import linear_cases, logits_cases, parallel, report
 from .machine import Machine, copy_bandwidth, default_device
-from .measure import Case, run_case
+from .measure import Case, run_case, trace_case
 
 SUITES = {
     "quick": logits_cases.quick,
@@ -82,6 +83,12 @@ def _measure(cases: list[Case], machine: Machine, run: report.Run, rounds: int, 
             record["tuned"] = bool(tuning.load(machine.backend, machine.device).source)
         run["cases"].append(record)
         report.save(run, out)  # so that even a killed run is not lost
+    if machine.gpu:  # last, because the profiler slows every later launch
+        print("Tracing the kernels", file=sys.stderr, flush=True)
+        for case, record in zip(cases, run["cases"][-len(cases) :], strict=False):
+            with use_backend(machine.backend), contextlib.suppress(torch.OutOfMemoryError):
+                trace_case(case, machine, record)
+            report.save(run, out)
 
 
 def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:

@@ -61,15 +61,18 @@ def seconds(action: Action, calls: int, device: torch.device) -> float:
 
 
 def kernel_seconds(action: Action, calls: int, device: torch.device) -> float:
-    """Per call, the time in kernels alone. 0 where the profiler may not trace the device."""
+    """Per call, the time in kernels alone. 0 if the profiler missed some, or may not trace.
+
+    It slows every later launch in the process.
+    """
     kind = device.type.upper()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
-    os.environ.setdefault("TEARDOWN_CUPTI", "1")  # or it slows every later launch
     activity = getattr(torch.profiler.ProfilerActivity, kind)
     with torch.profiler.profile(activities=[activity]) as profile:
         seconds(action, calls, device)
     outermost = [e for e in profile.events() if e.device_type.name == kind and not e.cpu_parent]
-    return sum(e.time_range.elapsed_us() for e in outermost) / 1e6 / calls
+    busy = sum(e.time_range.elapsed_us() for e in outermost) / 1e6
+    return 0 if len(outermost) % calls else busy / calls
 
 
 def copy_bandwidth(machine: Machine) -> float:

@@ -142,16 +142,32 @@ def _timer(action: Action, case: Case, machine: Machine) -> _Timer:
     return _Timer(action, min(int(_SAMPLE_SECONDS / once) + 1, 500), 1, [])
 
 
-def run_case(case: Case, machine: Machine, rounds: int) -> Record:
+def _fresh_inputs(case: Case, machine: Machine) -> list[Inputs]:
+    """Inputs that would stay in cache take turns with copies."""
     torch.manual_seed(0)
     torch.compiler.reset()
     inputs = case.make_inputs()
-    expected = case.expected(inputs)
-    # Inputs that would stay in cache take turns with copies.
     count = min(256 if machine.gpu else 64, -(-_CACHE_BYTES // inputs[0].nbytes))
     rotates = case.bound_by_memory and not case.in_lockstep
-    copies = [inputs, *(_clone(inputs) for _ in range(count - 1 if rotates else 0))]
+    return [inputs, *(_clone(inputs) for _ in range(count - 1 if rotates else 0))]
 
+
+def trace_case(case: Case, machine: Machine, record: Record) -> None:
+    """Adds the kernels' own times to the record of `run_case`."""
+    copies = _fresh_inputs(case, machine)
+    for name, result in record["results"].items():
+        if timed := [what for what in ("step", "forward") if f"{what}_ms" in result]:
+            runner = _Runner(case.contenders[name], copies)
+            for what in timed:
+                action = getattr(runner, what)
+                action()  # it may compile
+                if busy := kernel_seconds(action, 3, machine.device):
+                    result[f"{what}_kernel_ms"] = round(1000 * busy, 5)
+
+
+def run_case(case: Case, machine: Machine, rounds: int) -> Record:
+    inputs, *_ = copies = _fresh_inputs(case, machine)
+    expected = case.expected(inputs)
     results: dict[str, Record] = {}
     timers: dict[tuple[str, str], _Timer] = {}
     for name, contender in case.contenders.items():
@@ -176,10 +192,6 @@ def run_case(case: Case, machine: Machine, rounds: int) -> Record:
                 timer.samples.append(seconds(timer.action, timer.calls, machine.device))
     for (name, what), timer in timers.items():
         results[name][f"{what}_ms"] = [round(1000 * sample, 5) for sample in timer.samples]
-        if machine.gpu and (
-            busy := kernel_seconds(timer.action, min(timer.calls, 5), machine.device)
-        ):
-            results[name][f"{what}_kernel_ms"] = round(1000 * busy, 5)
     floors = [name for name, contender in case.contenders.items() if contender.is_floor]
     return {
         "suite": case.suite,
