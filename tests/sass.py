@@ -39,7 +39,9 @@ class Instruction:
 def dump(*arguments):
     environment = {"NVDISASM_PATH": str(TOOLS)}
     command = [TOOLS / "cuobjdump", *arguments]
-    return subprocess.run(command, env=environment, text=True, capture_output=True, check=True).stdout
+    return subprocess.run(
+        command, env=environment, text=True, capture_output=True, check=True
+    ).stdout
 
 
 def parse(text):

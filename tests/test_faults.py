@@ -31,6 +31,12 @@ def test_offsets_past_32_bits(kernel, by):
     check(x, make_target(x), inplace_backward=True)
 
 
+def test_more_classes_than_32_bits_can_index_are_refused(kernel):
+    x = torch.empty(1, 2**30 + 1, dtype=torch.bfloat16, device=kernel.device)
+    with pytest.raises(RuntimeError, match=r"from 1 to 2\^30"):
+        cross_entropy(x, torch.zeros(1, dtype=torch.int64, device=kernel.device))
+
+
 @pytest.mark.parametrize("column", [0, 35000, 70000])
 @pytest.mark.parametrize("guess", [None, 1.0])
 def test_all_classes_masked_but_the_target(backend, column, guess):

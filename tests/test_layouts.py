@@ -22,6 +22,8 @@ NO_COPY = {
     "some channels": ((2, 9, 4, 8), lambda x: x[:, 2:7], 1),
     "volume": ((2, 3, 2, 3, 5), lambda x: x, 1),
     "one pixel": ((4, 6, 1, 1), lambda x: x, 1),
+    "tiny planes": ((150, 3, 2), lambda x: x, 1),
+    "short causal slice": ((40, 3, 70), lambda x: x[:, :-1], -1),
     "one class": ((3, 1, 5), lambda x: x, 1),
     "batch, time, vocab": ((2, 5, 131), lambda x: x, -1),
     "causal slice": ((2, 5, 131), lambda x: x[:, :-1], -1),

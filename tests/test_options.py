@@ -21,6 +21,8 @@ OPTIONS = [
     {"logit_scale": 0.3},
     {"softcap": 5.0},
     {"softcap": 30.0, "logit_scale": 2.0},
+    {"softcap": 50.0},
+    {"softcap": 1000.0},
     {"z_loss": 0.01, "reduction": "none"},
     {"denominator": 11},
     {"softcap": 4, "logit_scale": 1.5, "z_loss": 0.02, "label_smoothing": 0.1, "denominator": 2.5},

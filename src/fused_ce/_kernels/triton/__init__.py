@@ -35,8 +35,11 @@ def why_not(device: torch.device) -> str | None:
     try:
         # Triton builds its launcher at run time, which needs a C compiler and a recent GPU.
         totals = torch.zeros(1, 2, device=device)
-        with _on_device_of(totals):
-            _sum_totals(totals, totals.new_empty(()))
+        if type(totals) is Tensor:  # a fake tensor has no memory to launch on
+            with _on_device_of(totals):
+                _sum_totals(totals, totals.new_empty(()))
+    except torch.OutOfMemoryError:
+        raise  # it may pass, and an answer is kept for good
     except Exception as error:
         return f"Triton cannot run a kernel here ({error}). Check its requirements."
     return None

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .problem import T, Tuple
+from .problem import LARGE_CAP, T, Tuple
 
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
@@ -21,12 +21,21 @@ def log_of_sum(total: T) -> T:
 
 
 @triton.jit
-def tanh(x: T) -> T:
-    x2 = x * x
-    series = -0.33332598 + x2 * (0.13313116 + x2 * (-0.052211806 + x2 * 0.015612634))
-    large = 1 - 2 / (tl.exp2(tl.abs(x) * (2 * LOG2E)) + 1)
-    # An explicit fma, so that every kernel rounds one logit to the same bits.
-    return tl.where(x2 < 0.36, tl.fma(x * x2, series, x), tl.where(x < 0, -large, large))
+def tanh(x: T, scale: T, CAP: tl.constexpr) -> T:
+    """Of scale * x. The fmas are explicit, so that every kernel rounds one logit alike."""
+    e = tl.exp2(tl.abs(x) * (scale * (-2 * LOG2E)))
+    # Triton's division guards a range that 1 + e cannot reach. This and a Newton step cost less.
+    total = 1 + e
+    reciprocal = tl.rsqrt(total * total)
+    reciprocal = tl.fma(reciprocal, tl.fma(-total, reciprocal, 1.0), reciprocal)
+    size = tl.fma(-e, reciprocal, reciprocal).to(tl.int32, bitcast=True)
+    u = (size | (x.to(tl.int32, bitcast=True) & -0x80000000)).to(tl.float32, bitcast=True)
+    if CAP == LARGE_CAP:  # that errs by 1e-7 even near 0, and the cap multiplies the error
+        y = x * scale
+        y2 = y * y
+        series = -0.33332598 + y2 * (0.13313116 + y2 * (-0.052211806 + y2 * 0.015612634))
+        u = tl.where(y2 < 0.36, tl.fma(y * y2, series, y), u)
+    return u
 
 
 @triton.jit

@@ -8,9 +8,12 @@ from .problem import (
     ALIGNED,
     FORWARD_KL,
     JENSEN_SHANNON,
+    LARGE_CAP,
+    NO_CAP,
     PLAIN,
     REVERSE_KL,
     SHIFTED,
+    SMALL_CAP,
     Access,
     Kind,
     Operand,
@@ -47,6 +50,8 @@ def describe(inputs: Inputs, options: Options, gradient: Tensor | None = None) -
         if tensor is not None and tensor.shape != logits.shape:
             raise RuntimeError(f"fused_ce: {name} must have the logits' shape")
     *_, inner, classes = logits.shape
+    if not 0 < classes <= 2**30:
+        raise RuntimeError("fused_ce: the number of classes must be from 1 to 2^30")
     total_classes = options.total_classes or classes
     gain, teacher_gain = gain_of(options), options.teacher_softcap or options.teacher_scale
     return Problem(
@@ -78,6 +83,10 @@ def describe(inputs: Inputs, options: Options, gradient: Tensor | None = None) -
     )
 
 
+def _cap(softcap: float) -> int:
+    return (LARGE_CAP if softcap > 50 else SMALL_CAP if softcap else NO_CAP).value
+
+
 def kind_of(inputs: Inputs, options: Options) -> Kind:
     loss, divergence = options.task, options.task == DIVERGENCE
     dense = loss == CROSS_ENTROPY and (
@@ -87,12 +96,8 @@ def kind_of(inputs: Inputs, options: Options) -> Kind:
     if divergence:
         which = {0: FORWARD_KL, 1: REVERSE_KL}.get(options.beta, JENSEN_SHANNON)
         loss, sums = which.value, 2 if which is JENSEN_SHANNON else 4
-    capped, teacher_capped = options.softcap > 0, divergence and options.teacher_softcap > 0
-    return Kind(loss, divergence, dense, capped, teacher_capped, sums)
-
-
-def is_plain(kind: Kind) -> bool:
-    return kind.loss == CROSS_ENTROPY and not (kind.dense or kind.capped)
+    teacher_cap = _cap(options.teacher_softcap if divergence else 0)
+    return Kind(loss, divergence, dense, _cap(options.softcap), teacher_cap, sums)
 
 
 def _operands(p: Problem) -> list[Operand]:
@@ -106,16 +111,35 @@ def _planes_are_aligned(p: Problem) -> bool:
     )
 
 
+def _tile_planes(p: Problem, per_thread: int, classes: int) -> Tiling:
+    """Lanes share out the classes if a plane has too few positions for the threads."""
+    tile = 128 * per_thread
+    lanes = min(tile // min(tile, _power_of_2(p.inner)), _power_of_2(cdiv(p.classes, classes)))
+    return Tiling(tile // lanes, lanes, classes, warps=4)
+
+
+def _overhangs(p: Problem, tiling: Tiling) -> bool:
+    """Whether most of each tile would be empty, if it kept to one outer index."""
+    return 2 * p.inner <= min(tiling.positions, p.positions)
+
+
 def choose_tiling(p: Problem, kind: Kind) -> Tiling:
+    tiling = _tile(p, kind)
+    return tiling._replace(flat=_overhangs(p, tiling))
+
+
+def _tile(p: Problem, kind: Kind) -> Tiling:
     """Every thread owns whole lanes, so the loops need no barrier."""
     vector = 16 // p.logits.data.element_size()
     # Four loads per thread are in flight, or two where more statistics need the registers.
-    in_flight = 4 if is_plain(kind) else 2
+    in_flight = 4 if kind.sums == 1 else 2
     if any(each.class_stride != 1 for each in _operands(p)):
-        # Each element of an odd plane needs an address of its own, so a thread takes fewer.
-        per_thread, classes = (vector, in_flight) if _planes_are_aligned(p) else (2, 2 * in_flight)
-        positions = min(128 * per_thread, _power_of_2(p.inner))
-        return Tiling(positions, 128 * per_thread // positions, classes, warps=4)
+        tiling = _tile_planes(p, vector, in_flight)
+        if _planes_are_aligned(p) and not _overhangs(p, tiling):
+            return tiling
+        # Each element needs an address of its own, so a thread takes fewer.
+        tiling = _tile_planes(p, 2, 2 * in_flight)
+        return _tile_planes(p, 4, 1) if _overhangs(p, tiling) else tiling
     if p.classes < 8 * vector:
         width, writes = _power_of_2(p.classes), p.gradient is not None
         # Stores must coalesce. Loads meet in the L1 cache, so few lanes can share a row's work.
@@ -157,6 +181,8 @@ def choose_access(p: Problem, tiling: Tiling, writing: bool) -> Access:
 
 
 def count_blocks(p: Problem, tiling: Tiling) -> int:
+    if tiling.flat:
+        return cdiv(p.positions, tiling.positions)
     return p.positions // p.inner * cdiv(p.inner, tiling.positions)
 
 
@@ -177,7 +203,8 @@ def slice_up(p: Problem, tiling: Tiling) -> tuple[Problem, int]:
 
 
 def launch_options(kind: Kind, tiling: Tiling) -> dict[str, int]:
-    # Left alone, ptxas saves registers by issuing one load at a time.
-    if is_plain(kind) and tiling.wide and tiling.positions == 1 and not torch.version.hip:
+    # Left alone, ptxas saves registers by issuing one load at a time, or even by spilling.
+    fits = tiling.positions == 1 if tiling.wide else tiling.lanes * tiling.vector == 1
+    if kind.sums == 1 and fits and not torch.version.hip:
         return {"num_warps": tiling.warps, "maxnreg": 64}
     return {"num_warps": tiling.warps}

@@ -56,10 +56,16 @@ class Coefficients(NamedTuple):
 
 @triton.jit
 def this_block(p: Problem, TILE: tl.constexpr) -> Block:
-    index, blocks = tl.program_id(0), (p.inner - 1) // TILE.positions + 1
-    outer = (index // blocks).to(tl.int64)
-    inner = (index % blocks).to(tl.int64) * TILE.positions + tl.arange(0, TILE.positions)
-    return Block(outer, inner, outer * p.inner + inner, inner < p.inner)
+    index, within = tl.program_id(0), tl.arange(0, TILE.positions)
+    if TILE.flat:
+        position = index.to(tl.int64) * TILE.positions + within
+        block = Block(position // p.inner, position % p.inner, position, position < p.positions)
+    else:
+        blocks = (p.inner - 1) // TILE.positions + 1
+        outer = (index // blocks).to(tl.int64)
+        inner = (index % blocks).to(tl.int64) * TILE.positions + within
+        block = Block(outer, inner, outer * p.inner + inner, inner < p.inner)
+    return block
 
 
 @triton.jit
@@ -149,8 +155,8 @@ def _target_gap(p: Problem, block: Block, label: Label, top: T, KIND: tl.constex
     here = label.column >= 0
     u = tl.load(at + label.column.to(tl.int64) * p.logits.class_stride, here, other=0.0)
     u = u.to(tl.float32)
-    if KIND.capped:
-        u = tanh(u * p.tanh_scale)
+    if KIND.cap:
+        u = tanh(u, p.tanh_scale, KIND.cap)
     return tl.where(here, label.mass * (top - u), 0.0)
 
 
@@ -277,6 +283,6 @@ def gradient_of(
         targets = 1 << tl.minimum(place, 31)
         is_target = targets[:, :, None] & (1 << within).to(tl.uint32) != 0
         gradient = tl.where(is_target, gradient - c.of_target[:, None, None], gradient)
-    if KIND.capped:
+    if KIND.cap:
         gradient *= 1 - tile.u * tile.u
     return tl.where(c.active[:, None, None], gradient, 0.0)

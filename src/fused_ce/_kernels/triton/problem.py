@@ -70,6 +70,7 @@ TOKEN_STATS = tl.constexpr(arguments.TOKEN_STATS)
 FORWARD_KL = tl.constexpr(arguments.DIVERGENCE)
 REVERSE_KL = tl.constexpr(3)  # a gradient only: its value is forward KL with the roles swapped
 JENSEN_SHANNON = tl.constexpr(4)  # needs the maxima and sums that forward KL has saved
+NO_CAP, SMALL_CAP, LARGE_CAP = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 class Kind(NamedTuple):
@@ -78,8 +79,8 @@ class Kind(NamedTuple):
     loss: int
     divergence: bool
     dense: bool  # every class has a share of a cross-entropy's target
-    capped: bool
-    teacher_capped: bool
+    cap: int
+    teacher_cap: int
     sums: int  # how many: see statistics.py
 
 
@@ -91,6 +92,7 @@ class Tiling(NamedTuple):
     vector: int
     warps: int
     wide: bool = False  # vectors are 16 bytes of logits, and start at aligned addresses
+    flat: bool = False  # its positions run on from one outer index to the next
 
 
 # How an operand's vectors are reached.

@@ -147,13 +147,14 @@ def _read(
     NOTHING: tl.constexpr = float("-inf") if SUMMING else None
     x = _load(walk.logits, first, columns, mask, ACCESS.logits, NOTHING)
     u = x
-    if KIND.capped:
-        u = tl.where(mask, tanh(x * p.tanh_scale), NOTHING) if SUMMING else tanh(x * p.tanh_scale)
+    if KIND.cap:
+        u = tanh(x, p.tanh_scale, KIND.cap)
+        u = tl.where(mask, u, NOTHING) if SUMMING else u
     soft = tl.full(x.shape, 0.0, tl.float32)
     if KIND.divergence:
         soft = _load(walk.soft_target, first, columns, mask, ACCESS.soft_target, NOTHING)
-        if KIND.teacher_capped:
-            soft = tanh(soft * p.teacher_tanh_scale)
+        if KIND.teacher_cap:
+            soft = tanh(soft, p.teacher_tanh_scale, KIND.teacher_cap)
             soft = tl.where(mask, soft, NOTHING) if SUMMING else soft
     elif KIND.dense:
         if p.soft_target is not None:
