@@ -28,7 +28,7 @@ def _cuda_has_mixed_gemm(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 POLICIES = {
-    "cpu": Policy(asynchronous=False, chunk_bytes=256 << 20, block_elements=1 << 18),
+    "cpu": Policy(asynchronous=False, chunk_bytes=256 << 20, block_elements=1 << 19),
     "cuda": Policy(
         asynchronous=True,
         chunk_bytes=1 << 30,
