@@ -8,7 +8,7 @@ from setuptools.build_meta import *  # noqa: F403
 from .toolchain import TORCH_REQUIREMENT, python_with_torch
 
 
-def get_requires_for_build_wheel(config_settings: object = None) -> list[str]:  # type: ignore[no-redef]
+def get_requires_for_build_wheel(config_settings: object = None) -> list[str]:
     return [] if python_with_torch() else [TORCH_REQUIREMENT]
 
 

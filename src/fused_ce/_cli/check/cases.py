@@ -47,7 +47,8 @@ def launch_layout(row_bytes: int, dtype: str, device: torch.device) -> Layout:
 def _combine(calls: list[losses.Loss], shapes: list[Layout], quick: bool) -> list[Case]:
     if not quick:
         return list(itertools.starmap(Case, itertools.product(calls, shapes, tuning.DTYPES)))
-    turns = zip(*map(itertools.cycle, (calls, shapes, tuning.DTYPES)), strict=True)
+    cycle = itertools.cycle
+    turns = zip(cycle(calls), cycle(shapes), cycle(tuning.DTYPES), strict=True)
     return list(itertools.starmap(Case, itertools.islice(turns, max(len(calls), len(shapes)))))
 
 

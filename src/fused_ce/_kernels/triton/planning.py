@@ -56,8 +56,8 @@ def describe(inputs: Inputs, options: Options, gradient: Tensor | None = None) -
     gain, teacher_gain = gain_of(options), options.teacher_softcap or options.teacher_scale
     return Problem(
         logits=_operand(logits),
-        soft_target=None if soft_target is None else _operand(soft_target),
-        gradient=None if gradient is None else _operand(gradient),
+        soft_target=None if soft_target is None else _operand(soft_target),  # type: ignore[arg-type]
+        gradient=None if gradient is None else _operand(gradient),  # type: ignore[arg-type]
         target=inputs.target,
         weight=inputs.weight,
         sample_weight=inputs.sample_weight,
@@ -94,7 +94,7 @@ def kind_of(inputs: Inputs, options: Options) -> Kind:
     )
     sums = 3 if dense else 2 if loss == TOKEN_STATS else 1
     if divergence:
-        which = {0: FORWARD_KL, 1: REVERSE_KL}.get(options.beta, JENSEN_SHANNON)
+        which = {0.0: FORWARD_KL, 1.0: REVERSE_KL}.get(options.beta, JENSEN_SHANNON)
         loss, sums = which.value, 2 if which is JENSEN_SHANNON else 4
     teacher_cap = _cap(options.teacher_softcap if divergence else 0)
     return Kind(loss, divergence, dense, _cap(options.softcap), teacher_cap, sums)
