@@ -95,7 +95,8 @@ def backward(
     """The gradient of the logits. `upstream` is 0-d, or shaped like the unreduced value."""
     if torch.compiler.is_compiling():  # Inductor may pad the rows of what has any
         stats, upstream = stats.flatten(), upstream.flatten() if upstream.dim() else upstream
-    return _call(backend + "_backward", (*inputs, stats, upstream), options)
+        return _call(backend + "_backward", (*inputs, stats, upstream), options)
+    return OPERATORS[backend + "_backward"](*inputs, stats, upstream, *options)
 
 
 def backward_into(

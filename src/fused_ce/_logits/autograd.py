@@ -137,3 +137,15 @@ class LogitsFunction(torch.autograd.Function):
         needs = ctx.needs_input_grad
         of_logits, of_teacher = run_backward(ctx, upstream, needs[0], needs[2])
         return *Inputs(of_logits, soft_target=of_teacher), None  # type: ignore[arg-type]
+
+
+class EverydayFunction(torch.autograd.Function):
+    """The same with no optional input, since each argument costs a small batch time."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, plan: Plan) -> Any:
+        return run_forward(ctx, Inputs(logits, target), plan)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        return run_backward(ctx, upstream, of_logits=True, of_teacher=False)[0], None, None

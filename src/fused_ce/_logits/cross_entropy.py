@@ -26,12 +26,15 @@ from .._options import (
 )
 from .._parallel import dtensor
 from . import scriptable
-from .autograd import LogitsFunction, Plan
+from .autograd import EverydayFunction, LogitsFunction, Plan
 from .call import Call, checked, in_range, is_regular, is_torchs_loss, options_of
 from .route import Path, Route, route_for
 
 # Under the public function's name, which profiles and autograd graphs show.
-_apply = _compat.bare_apply(type("FusedCrossEntropyFunction", (LogitsFunction,), {}))
+_apply, _apply_everyday = (
+    _compat.bare_apply(type("FusedCrossEntropyFunction", (function,), {}))
+    for function in (LogitsFunction, EverydayFunction)
+)
 
 
 def cross_entropy(
@@ -77,7 +80,7 @@ def cross_entropy(
         and z_loss == 0.0
         and (plan := _everyday_plan(input, target, ignore_index, reduction, label_smoothing))
     ):
-        return _apply(*Inputs(input, target), plan)
+        return _apply_everyday(input, target, plan)
     call = checked(
         Call(
             input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing,
