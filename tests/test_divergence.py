@@ -82,7 +82,8 @@ def test_divergence(backend, dtype, shape, dim):
 @pytest.mark.parametrize("beta", BETAS)
 @pytest.mark.parametrize(("shape", "dim"), [*SMALL, ((1, 20011), -1), ((1, 300, 5), 1)])
 def test_each_beta_with_both_gradients(backend, beta, shape, dim):
-    for reduction, dtypes in (("none", DTYPES[:2]), ("mean", DTYPES[:0:-1])):
+    alike = torch.bfloat16, torch.bfloat16  # which the CPU kernel reads in pairs
+    for reduction, dtypes in (("none", DTYPES[:2]), ("mean", DTYPES[:0:-1]), ("sum", alike)):
         pair = make_pair(shape, backend.device, dtypes)
         check_divergence(*pair, 2, dim=dim, beta=beta, reduction=reduction, temperature=1.5)
 
@@ -194,13 +195,22 @@ def test_distributions_with_no_class_in_common_are_at_the_bound(backend, beta):
 
 @pytest.mark.parametrize("beta", BETAS)
 @pytest.mark.parametrize("side", [0, 1])
-def test_a_row_with_no_distribution_gives_nan_in_that_row_alone(backend, beta, side):
-    pair = make_pair((4, 600), backend.device)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_row_with_no_distribution_gives_nan_in_that_row_alone(backend, beta, side, dtype):
+    pair = make_pair((4, 600), backend.device, (dtype, dtype))
     pair[side][0, 5], pair[side][1, 5], pair[side][2] = math.nan, math.inf, -math.inf
     loss = kl_div_with_logits(pair[0].requires_grad_(), pair[1], beta=beta, reduction="none")
     assert loss.isnan().tolist() == [True, True, True, False]
     (gradient,) = torch.autograd.grad(loss.sum(), pair[0])
     assert gradient.isnan().any(1).tolist() == [True, True, True, False]
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
+def test_an_upstream_nan_with_every_bit_set_survives_rounding(backend, beta):
+    pair = make_pair((2, 1000), backend.device, (torch.bfloat16, torch.bfloat16))
+    loss = kl_div_with_logits(*(x.requires_grad_() for x in pair), beta=beta)
+    nan = torch.tensor(2**31 - 1, dtype=torch.int32, device=loss.device).view(torch.float32)
+    assert all(gradient.isnan().all() for gradient in torch.autograd.grad(loss, pair, nan))
 
 
 @pytest.mark.parametrize("student_learns", [True, False])

@@ -38,12 +38,23 @@ struct Row {
     return out[0];
   }
 
-  // Two full vectors. Only the plain kind is free to take them in load_pair's order.
+  // Whether full vectors come in load_pair's order, as they may where no column's number counts.
+  FCE_INLINE bool is_paired() const {
+    constexpr bool kGains = kHasTeacher<K> && std::is_same_v<T, BFloat16>;
+    return K == Kind::kPlain || (kGains && p.soft_target.dtype == p.logits.dtype);
+  }
+
+  // Two full vectors.
   FCE_INLINE void read_pair(int column, Element<Vec>* out) const {
-    if constexpr (K == Kind::kPlain) {
+    if (is_paired()) {
       Vec x[2];
       load_pair(logits + column, x);
-      for (int i = 0; i < 2; ++i) out[i] = {x[i], x[i], Vec{}};
+      const auto read_teacher = [&](Vec* to) FCE_LAMBDA {
+        load_pair(static_cast<const T*>(p.soft_target.data) + soft_target_offset + column, to);
+      };
+      Element<Vec> pair[2];
+      make_elements<K>(p, x, read_teacher, [](Vec*) {}, pair);
+      for (int i = 0; i < 2; ++i) out[i] = pair[i];
     } else {
       for (int i = 0; i < 2; ++i) out[i] = element(column + i * kLanes, kLanes);
     }
@@ -210,7 +221,7 @@ struct Row {
   }
 
   FCE_INLINE void write_pair(const Coefficients<Vec>& coeffs, T* out, int column) const {
-    if constexpr (K == Kind::kPlain) {
+    if (is_paired()) {
       Element<Vec> e[2];
       read_pair(column, e);
       store_pair(out + column, gradient_of<K, false>(p, coeffs, e[0], IntVec{}),
@@ -286,15 +297,18 @@ FCE_INLINE void set_lane(Stats<Vec>& group, int i, const Stats<float>& s) {
 // One row's coefficients, in every lane.
 FCE_INLINE Coefficients<Vec> broadcast_lane(Coefficients<Vec>& group, int i) {
   const auto all = [&](Vec& field) FCE_LAMBDA { return splat<Vec>(lane<float>(field, i)); };
-  const Vec of_exp = all(group.of_exp);  // a NaN from upstream may have any bits; see store_pair
+  // A NaN from upstream may have any bits; see store_pair.
+  const auto factor = [&](Vec& field) FCE_LAMBDA {
+    return all(field) == all(field) ? all(field) : splat<Vec>(kNaN);
+  };
   return {IntVec{},
           IntVec{} + lane<int>(group.column, i),
           all(group.max),
           all(group.teacher_max),
-          of_exp == of_exp ? of_exp : splat<Vec>(kNaN),
+          factor(group.of_exp),
           all(group.of_target),
-          all(group.of_soft_target),
-          all(group.of_log),
+          factor(group.of_soft_target),
+          factor(group.of_log),
           all(group.log2_sum_ratio)};
 }
 
