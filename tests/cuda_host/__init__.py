@@ -21,6 +21,7 @@ def _build(library):
     cxx = os.environ.get("CXX", "c++").split()
     flags = ["-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
     flags += [f"-I{HERE}", f"-I{ROOT / 'csrc'}", "-isystem", TORCH / "include"]
+    flags += ["-U_FORTIFY_SOURCE"]  # whose longjmp refuses to change stacks
     flags += ["-DTORCH_TARGET_VERSION=0x020a000000000000"]
     sources = {
         name: [f"-DFUSED_CE_ELEMENT={name}", "-xc++", ROOT / "csrc/cuda/kernels.cu"]

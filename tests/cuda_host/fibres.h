@@ -1,6 +1,7 @@
 // Runs one CUDA block on the host, with a fibre for each thread.
 #pragma once
 
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <cstdint>
@@ -20,8 +21,9 @@ enum class Waiting { kNothing, kWarp, kBlock, kFinished };
 
 struct Fibre {
   static constexpr size_t kStackBytes = 64 << 10;
-  ucontext_t context;
-  std::unique_ptr<char[]> stack{new char[kStackBytes]};
+  std::unique_ptr<char[]> stack;
+  jmp_buf start, paused;
+  jmp_buf* next;
   Waiting waiting;
   unsigned shuffles;
   uint64_t offered[2];  // alternating, so that a lane may run one shuffle ahead
@@ -34,12 +36,19 @@ struct Machine {
   std::string fault;
   Index thread, block, block_size, grid_size;
   std::vector<Fibre> fibres{1024};
-  ucontext_t scheduler;
+  jmp_buf scheduler;
   std::function<void()> body;
 
+  // swapcontext would make a system call each time, for the signal mask.
+  static void jump(jmp_buf from, jmp_buf to) {
+    if (!_setjmp(from)) _longjmp(to, 1);
+  }
+
   void wait(Waiting what) {
-    fibres[thread.x].waiting = what;
-    swapcontext(&fibres[thread.x].context, &scheduler);
+    Fibre& fibre = fibres[thread.x];
+    fibre.waiting = what;
+    fibre.next = &fibre.paused;
+    jump(fibre.paused, scheduler);
   }
 
   unsigned nth(unsigned i, unsigned count) const { return reversed ? count - 1 - i : i; }
@@ -49,7 +58,7 @@ struct Machine {
     for (;;) {
       for (unsigned i = 0; i < 32; ++i) {
         thread.x = first + nth(i, 32);
-        swapcontext(&scheduler, &fibres[thread.x].context);
+        jump(scheduler, *fibres[thread.x].next);
       }
       const Waiting waiting = fibres[first].waiting;
       for (unsigned i = 1; i < 32; ++i) {
@@ -59,22 +68,33 @@ struct Machine {
     }
   }
 
+  void create(unsigned index);
   void run_block();
 };
 
 inline Machine machine;
 
-inline void Machine::run_block() {
+// Runs a new fibre up to the point from which each block starts it.
+inline void Machine::create(unsigned index) {
   const auto entry = [] {
+    if (!_setjmp(machine.fibres[machine.thread.x].start)) _longjmp(machine.scheduler, 1);
     machine.body();
     machine.wait(Waiting::kFinished);
   };
+  thread.x = index;
+  fibres[index].stack.reset(new char[Fibre::kStackBytes]);
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {.ss_sp = fibres[index].stack.get(), .ss_size = Fibre::kStackBytes};
+  makecontext(&context, entry, 0);
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+inline void Machine::run_block() {
   for (unsigned i = 0; i < block_size.x; ++i) {
-    Fibre& fibre = fibres[i];
-    getcontext(&fibre.context);
-    fibre.context.uc_stack = {.ss_sp = fibre.stack.get(), .ss_size = Fibre::kStackBytes};
-    makecontext(&fibre.context, entry, 0);
-    fibre.shuffles = 0;
+    if (!fibres[i].stack) create(i);
+    fibres[i].next = &fibres[i].start;
+    fibres[i].shuffles = 0;
   }
   const unsigned warps = block_size.x / 32;
   for (unsigned finished = 0; finished < warps;) {
