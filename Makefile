@@ -4,7 +4,10 @@ VENV ?= .venv
 TORCH ?= torch>=2.10
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# Python then compiles only the modules that are used, and must keep them: the tests start many
+# processes, and each would take seconds to compile torch again.
 PIP := $(BIN)/pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 # The build takes the visible GPU by itself. Without one, the tests read the machine code of two
 # architectures, and the demo makes do with one unless the tests have built theirs.
