@@ -88,6 +88,15 @@ def test_each_beta_with_both_gradients(backend, beta, shape, dim):
         check_divergence(*pair, 2, dim=dim, beta=beta, reduction=reduction, temperature=1.5)
 
 
+@pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_teacher_cut_from_a_larger_vocabulary(kernel, beta, dtype):
+    """Its rows are aligned differently from the student's, and large logits lie around them."""
+    student, teacher = make_pair((3, 701), kernel.device, (dtype, dtype))
+    padded = teacher.new_full((3, 720), 50)
+    check_divergence(student, padded[:, 1:702].copy_(teacher), 2, beta=beta, reduction="none")
+
+
 @pytest.mark.parametrize("beta", [1e-6, 1e-3, 1 - 1e-3, 1 - 1e-6])
 def test_a_beta_near_either_end_keeps_its_relative_accuracy(kernel, beta):
     pair = make_pair((3, 700), kernel.device)
