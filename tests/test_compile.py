@@ -1,5 +1,7 @@
 """torch.compile(fullgraph=True) runs our kernels, and gives what eager mode gives."""
 
+import json
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -7,6 +9,7 @@ from torch.testing import assert_close
 
 import fused_ce
 from fused_ce import cross_entropy, kl_div_with_logits, linear_cross_entropy, token_stats
+from fused_ce._kernels import operators
 from fused_ce.integrations.transformers import causal_lm_loss
 
 from . import backends
@@ -115,6 +118,29 @@ def test_a_graph_break_inside_the_linear_loss(monkeypatch):
         assert_close(torch.autograd.grad(loss, x, retain_graph=True), expected)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("call", CALLS)
+def test_a_graph_break_at_the_operators(monkeypatch, call, backend):
+    """Then each function on the way there is compiled as a frame of its own."""
+    x = make_logits((2, 6, 9))
+    target = make_target(x, -1)
+    with fused_ce.use_backend(backend):
+        expected = run(CALLS[call], x, target)
+        monkeypatch.setattr(operators, "_call", torch.compiler.disable(operators._call))
+        assert_close(run(torch.compile(CALLS[call], backend="eager"), x, target), expected)
+
+
+def test_options_that_break_the_graph():
+    def f(x, target):
+        tensors = {"ignore_index": target[0], "label_smoothing": x.new_tensor(0.1)}
+        return cross_entropy(x, target, size_average=False, **tensors, **HINTS)
+
+    x = make_logits((6, 9))
+    inputs = x, make_target(x).clamp(min=0)
+    with pytest.warns(UserWarning, match="size_average"):
+        assert_close(run(torch.compile(f, backend="eager"), *inputs), run(f, *inputs))
+
+
 def linear_stats(x, weight, target):
     targets = torch.stack([target, target.flip(0)], -1)
     stats = fused_ce.linear_token_stats(x, weight, targets, softcap=9.0)
@@ -175,13 +201,13 @@ def test_a_number_that_changes_between_steps(device, name):
     assert f"{device}_forward" in ran
 
 
-def test_logits_that_inductor_pads_are_not_copied(monkeypatch):
+def test_logits_that_inductor_pads_are_not_copied(monkeypatch, tmp_path):
     """On a GPU it pads an odd head's GEMM. Here its check of the device is lifted."""
     from torch._inductor.fx_passes import pad_mm
 
     monkeypatch.setattr(pad_mm, "check_device", lambda a, b: True)
     monkeypatch.setattr("torch._inductor.fx_passes.pad_mm.has_triton", lambda: True, raising=False)
-    seen, profile = [], torch.profiler.profile(record_shapes=True)
+    profile, trace = torch.profiler.profile(record_shapes=True), tmp_path / "trace.json"
 
     def f(x, weight, target):
         return cross_entropy(x @ weight.T, target)
@@ -193,10 +219,9 @@ def test_logits_that_inductor_pads_are_not_copied(monkeypatch):
     assert_compiled_matches(compiled, f, "cpu", x, weight, target)
     with profile:
         run(compiled, x, weight, target)
-    for event in profile.events():
-        if event.name.startswith("fused_ce::"):
-            seen.append(event.structured_input_strides[0])
-    assert seen == [[1004, 1]] * 2
+    profile.export_chrome_trace(str(trace))
+    ours = [e for e in json.loads(trace.read_text())["traceEvents"] if "fused_ce::" in e["name"]]
+    assert [event["args"]["Input Strides"][0] for event in ours] == [[1004, 1]] * 2
 
 
 @pytest.mark.parametrize("variant", backends.params(["triton-interpreted", "triton-gpu"]))

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_NamedTuple = TypeVar("_NamedTuple", bound=tuple[Any, ...])
 
 # Kept from before a user, or patch_torch, can put our loss under this name.
 stock_cross_entropy = torch.nn.functional.cross_entropy
@@ -128,6 +129,14 @@ def constant_under_dynamo(function: _Function) -> _Function:
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def replace(value: _NamedTuple, /, **changes: Any) -> _NamedTuple:
+    """`_replace`, whose result torch 2.11 turns into an empty tuple at a graph break."""
+    fields: Any = value
+    if torch.compiler.is_compiling():
+        return type(value)(**{**fields._asdict(), **changes})
+    return fields._replace(**changes)
 
 
 def scripted_as(function: _Function, stand_in: Callable[..., Any]) -> None:

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._compat import name_of_group
+from ._compat import name_of_group, replace
 from ._kernels import operators
 from ._kernels.arguments import REDUCTIONS
 from ._linear.cross_entropy import chunked_cross_entropy
@@ -116,7 +116,7 @@ def vocab_parallel_linear_cross_entropy(
         )
         width = linear_weight.shape[0]
         options, columns = exchange.place_shard(options, vocab_start, vocab_size, width)
-        chunking = plan_chunks(input, dtype, None, chunk_size)._replace(group=name)
+        chunking = replace(plan_chunks(input, dtype, None, chunk_size), group=name)
 
     # The ranks compare arguments first, because the chunks' collectives depend on them.
     wanted = wanted_gradients(input, linear_weight, linear_bias)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._autograd import differentiate, is_higher_order
+from .._compat import replace
 from .._device import policy_for
 from .._kernels import operators, reference
 from .._kernels.arguments import (
@@ -49,14 +50,14 @@ def _save(
     ctx: Any, inputs: LinearInputs, plan: LinearPlan, kept: tuple[Tensor | None, ...]
 ) -> None:
     ctx.save_for_backward(*inputs, plan.sample_weight, plan.divisor, *kept)
-    ctx.plan = plan._replace(sample_weight=None, divisor=None)
+    ctx.plan = replace(plan, sample_weight=None, divisor=None)
 
 
 def _restore(ctx: Any) -> tuple[LinearInputs, LinearPlan, list[Any]]:
     saved = list(ctx.saved_tensors)
     inputs = LinearInputs(*[saved.pop(0) for _ in LinearInputs._fields])
     sample_weight, divisor, *kept = saved
-    return inputs, ctx.plan._replace(sample_weight=sample_weight, divisor=divisor), kept
+    return inputs, replace(ctx.plan, sample_weight=sample_weight, divisor=divisor), kept
 
 
 def _sums(found: LinearResults) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
@@ -223,6 +224,6 @@ def _higher_order(inputs: LinearInputs, plan: LinearPlan, upstream: Tensor) -> l
     pairs = zip(_LEARNERS, plan.wanted, strict=True)
     learners = {name: getattr(inputs, name) for name, wanted in pairs if wanted}
     found = differentiate(
-        lambda **new: composed(inputs._replace(**new), plan)[0], learners, upstream
+        lambda **new: composed(replace(inputs, **new), plan)[0], learners, upstream
     )
     return [found.get(name) for name in _LEARNERS]

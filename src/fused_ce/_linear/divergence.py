@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._autograd import needs_gradient, needs_plain_torch
+from .._compat import replace
 from .._kernels.arguments import LinearInputs, statistics_dtype
 from .._options import (
     check_mask,
@@ -83,7 +84,7 @@ def linear_kl_div(
         denominator = hidden.shape[0] if mask is None else mask.sum()
     chunking = plan_chunks(input, dtype, logits_dtype, chunk_size, obstacle)
     plan = LinearPlan(
-        chunking._replace(teacher_dtype=teacher_dtype),
+        replace(chunking, teacher_dtype=teacher_dtype),
         options,
         wanted_gradients(input, linear_weight, linear_bias),
         reduction,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._autograd import differentiate, is_higher_order
+from .._compat import replace
 from .._inplace import claim
 from .._kernels import operators, reference
 from .._kernels.arguments import Inputs, Options
@@ -58,7 +59,7 @@ def run_backward(
         learners = {"logits": logits} if of_logits else {}
         learners |= {"soft_target": soft} if of_teacher else {}
         found = differentiate(
-            lambda **new: reference.forward(inputs._replace(**new), plan.options, plan.reduction),
+            lambda **new: reference.forward(replace(inputs, **new), plan.options, plan.reduction),
             learners,
             upstream,
         )
@@ -66,7 +67,7 @@ def run_backward(
 
     if soft is not None and not torch.compiler.is_compiling():
         # A saved-tensor hook, as for offloading, may have changed the layout of just one.
-        inputs = inputs._replace(soft_target=fold_like(soft, -1, logits))
+        inputs = replace(inputs, soft_target=fold_like(soft, -1, logits))
     if plan.reduction == "none" or upstream.dtype != stats.dtype:
         upstream = upstream.to(stats.dtype).contiguous()
     teacher = _teacher_gradient(inputs, stats, upstream, plan) if of_teacher else None
@@ -102,8 +103,9 @@ def _teacher_gradient(inputs: Inputs, stats: Tensor, upstream: Tensor, plan: Pla
     options = plan.options
     return operators.backward(
         plan.backend,
-        inputs._replace(logits=inputs.soft_target, soft_target=inputs.logits),
-        options._replace(
+        replace(inputs, logits=inputs.soft_target, soft_target=inputs.logits),
+        replace(
+            options,
             beta=1 - options.beta,
             logit_scale=options.teacher_scale,
             softcap=options.teacher_softcap,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._compat import replace
 from .._device import is_autocast
 from .._kernels.arguments import REDUCTIONS, Options
 from .._layout import position_shape
@@ -46,12 +47,12 @@ def checked(call: Call, warn: bool = True) -> Call:
     if note:
         if warn:
             warnings.warn(f"{note}, please use reduction='{reduction}' instead.", stacklevel=3)
-        call = call._replace(reduction=reduction, size_average=None, reduce=None)
+        call = replace(call, reduction=reduction, size_average=None, reduce=None)
     smoothing, index = call.label_smoothing, call.ignore_index
     if isinstance(smoothing, Tensor) and smoothing.dim() == 0 and not smoothing.requires_grad:
-        call = call._replace(label_smoothing=float(smoothing))
+        call = replace(call, label_smoothing=float(smoothing))
     if isinstance(index, Tensor) and index.numel() == 1 and type(index.item()) is int:
-        call = call._replace(ignore_index=index.item())
+        call = replace(call, ignore_index=index.item())
     check_options(
         call.reduction,
         out_dtype=call.out_dtype,

@@ -151,7 +151,7 @@ def route(call: Call) -> Route:
     )
     # A subclass may have its own idea of torch's function.
     stock = not plain and found.path is Path.COMPOSED and is_torchs_loss(call)
-    return found._replace(path=Path.STOCK) if stock else found
+    return _compat.replace(found, path=Path.STOCK) if stock else found
 
 
 def _detached(tensor: Tensor | None) -> Tensor | None:
@@ -198,7 +198,7 @@ def prepare(call: Call, backend: str) -> tuple[Inputs, Plan]:
     )
     plan = Plan(backend, options_of(call), call.reduction, _result_dtype(call))
     if call.inplace_backward and backend != "torch":
-        plan = plan._replace(sharers=sharers_allowed(input, logits))
+        plan = _compat.replace(plan, sharers=sharers_allowed(input, logits))
     guess = call.expected_grad
     # The compiler plans its own buffers, and torch operations gain nothing from the guess.
     pointless = torch.compiler.is_compiling() or backend == "torch" or not needs_gradient(input)
@@ -209,8 +209,8 @@ def prepare(call: Call, backend: str) -> tuple[Inputs, Plan]:
         # Rounded as the real upstream gradient will be, and copied because loss scales change.
         expected = expected.detach().to(plan.dtype, copy=True).float()
     if call.reduction == "mean" and call.denominator is None:
-        inputs = inputs._replace(denominator=on_device(_mean_divisor(inputs, plan), input))
-    return inputs, plan._replace(expected_upstream=expected)
+        inputs = _compat.replace(inputs, denominator=on_device(_mean_divisor(inputs, plan), input))
+    return inputs, _compat.replace(plan, expected_upstream=expected)
 
 
 def _mean_divisor(inputs: Inputs, plan: Plan) -> float | Tensor:

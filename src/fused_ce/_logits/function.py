@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._autograd import differentiate, needs_plain_torch
+from .._compat import replace
 from .._layout import unfold
 from .._options import class_dim
 from .autograd import run_backward, run_forward
@@ -97,7 +98,7 @@ class FusedCrossEntropyFunction(torch.autograd.Function, metaclass=_TracedThroug
 def _forward_in_torch(ctx: Any, found: Route, call: Call) -> Tensor:
     tensors = {name: x for name, x in call._asdict().items() if isinstance(x, Tensor)}
     ctx.save_for_backward(*tensors.values())
-    ctx.names, ctx.call = list(tensors), call._replace(**dict.fromkeys(tensors))  # type: ignore[arg-type]
+    ctx.names, ctx.call = list(tensors), replace(call, **dict.fromkeys(tensors))
     return follow(found, call).detach()
 
 
@@ -106,5 +107,5 @@ def _backward_in_torch(ctx: Any, upstream: Tensor) -> dict[str, Tensor]:
     learners = {k: x for k, x in tensors.items() if k in _DIFFERENTIABLE and x.requires_grad}
     if not learners:
         return {}
-    call = ctx.call._replace(**tensors)
-    return differentiate(lambda **new: follow(ctx.route, call._replace(**new)), learners, upstream)
+    call = replace(ctx.call, **tensors)
+    return differentiate(lambda **new: follow(ctx.route, replace(call, **new)), learners, upstream)

@@ -6,6 +6,7 @@ The gradient is that of the entropy and logsumexp, except in the K target column
 import torch
 from torch import Tensor
 
+from .._compat import replace
 from .._kernels import operators
 from .._kernels.arguments import Inputs, Options, Results, gain_of
 from .._kernels.checks import check_targets
@@ -19,7 +20,7 @@ def _columns(target: Tensor, options: Options) -> Tensor:
 
 def _for_kernels(logits: Tensor, target: Tensor, options: Options) -> tuple[Inputs, Options]:
     kept = (target != options.ignore_index).any(1)
-    return Inputs(logits, target_from_mask(kept)), options._replace(ignore_index=-100)
+    return Inputs(logits, target_from_mask(kept)), replace(options, ignore_index=-100)
 
 
 def _index(logits: Tensor, target: Tensor, options: Options) -> tuple[Tensor, ...]:
@@ -40,7 +41,7 @@ def write_targets(logits: Tensor, target: Tensor, options: Options, values: Tens
 def _capped(backend: str, x: Tensor, options: Options) -> Tensor:
     """By the backend's own tanh, so that a target at the maximum cancels it exactly."""
     alone = Inputs(x.reshape(-1, 1), x.new_zeros(x.numel(), dtype=torch.int64))
-    found = operators.forward(backend, alone, options._replace(ignore_index=-100))
+    found = operators.forward(backend, alone, replace(options, ignore_index=-100))
     return found.stats[0].view_as(x)
 
 
@@ -55,7 +56,7 @@ def forward(backend: str, inputs: Inputs, options: Options) -> Results:
     u = _capped(backend, u, options) if options.softcap > 0 else u
     log_prob = gain_of(options) * (u - top) - torch.where(total > 0, total, torch.nan).log()
     log_prob = torch.where(target != options.ignore_index, log_prob, 0)
-    return found._replace(value=torch.cat([log_prob.T, found.value[1:]]))
+    return replace(found, value=torch.cat([log_prob.T, found.value[1:]]))
 
 
 def sum_over_repeats(values: Tensor, target: Tensor, options: Options) -> Tensor:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._autograd import needs_gradient, needs_plain_torch
-from .._compat import group_named
+from .._compat import group_named, replace
 from .._device import policy_for
 from .._kernels import operators
 from .._kernels.arguments import HEADER, Inputs, Options, Results, statistics_dtype
@@ -27,7 +27,7 @@ def place_shard(
     check_integer("vocab_start", vocab_start, 0)
     check_integer("vocab_size", vocab_size, 1)
     start, size = int(vocab_start), int(vocab_size)
-    options = options._replace(class_offset=start, total_classes=size)
+    options = replace(options, class_offset=start, total_classes=size)
     return options, max(0, min(width, size - start))
 
 
@@ -71,7 +71,7 @@ def failing_together(group: str, like: Tensor, positions: int) -> Iterator[None]
 
 
 def _header(options: Options, columns: int, *terms: object) -> list[int]:
-    shared = options._replace(class_offset=0, total_classes=0)
+    shared = replace(options, class_offset=0, total_classes=0)
     fingerprint = zlib.crc32(repr((shared, terms)).encode())
     return [0, options.class_offset, columns, options.total_classes, fingerprint]
 

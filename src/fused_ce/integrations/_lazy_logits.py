@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from .._compat import replace
 from .._device import is_autocast
 from .._linear.cross_entropy import linear_cross_entropy
 from ._step import KEEP_LOGITS, LEAVE_UNFUSED, Step, bind_loss
@@ -74,7 +75,7 @@ class LazyLogits:
 
     def _view(self, hidden: Tensor, **changes: Any) -> "LazyLogits":
         self._check_current()
-        return LazyLogits(hidden, self.weight, self.bias, self.form._replace(**changes), self.step)
+        return LazyLogits(hidden, self.weight, self.bias, replace(self.form, **changes), self.step)
 
     def _copy(self, **changes: Any) -> "LazyLogits":
         if self.form.normalized:
@@ -85,7 +86,7 @@ class LazyLogits:
         writes = self.form.writes
         writes.count += 1
         self.hidden, self.weight, self.bias = other.hidden, other.weight, other.bias
-        self.form = other.form._replace(writes=writes, writes_seen=writes.count, dtype=self.dtype)
+        self.form = replace(other.form, writes=writes, writes_seen=writes.count, dtype=self.dtype)
         return self
 
     def _need_classes_last(self, operation: str) -> None:
