@@ -16,7 +16,7 @@ import fused_ce
 from fused_ce._kernels import native
 from fused_ce._kernels.operators import OPERATORS
 
-from . import cuda_host
+from . import cuda_host, triton_interpreter
 
 GPU = ["cuda", "triton-gpu"]
 REAL = ["cpu-baseline", "cpu-avx2", "cpu-avx512", *GPU]
@@ -89,6 +89,8 @@ def forced(variant):
             torch.ops.fused_ce.cuda_host_configure(
                 132 if "wide" in details else 1, "reversed" in details
             )
+        if variant == "triton-interpreted":
+            stack.enter_context(triton_interpreter.without_waste())
         if name == "cuda":
             assert native.load("cuda") is None
         stack.enter_context(mock.patch.dict(OPERATORS, backend.counting()))
