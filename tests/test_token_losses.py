@@ -93,3 +93,13 @@ def test_no_positions(device):
     x = torch.zeros(0, 5, device=device)
     assert token_stats(x, x[:, 0].long()).entropy.shape == (0,)
     assert kl_div_with_logits(x, x, reduction="sum") == 0
+
+
+@pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("softcap", [None, 5.0])
+def test_an_ignored_row_with_no_distribution_under_torch_func(fill, softcap):
+    x, target = make_logits((3, 20)), torch.tensor([1, -100, 2])
+    f = torch.func.grad(lambda x: token_stats(x, target, softcap=softcap).log_prob.sum())
+    expected = f(x)
+    x[1] = fill
+    assert torch.equal(f(x), expected)

@@ -95,12 +95,14 @@ def cross_entropy(
 
 def token_stats(logits: Tensor, target: Tensor, options: Options) -> Tensor:
     """K rows of log-likelihoods, then entropy and logsumexp. Classes and targets come last."""
-    z = _transform(_widen(logits), options.logit_scale, options.softcap)
-    top = z.detach().amax(-1, keepdim=True)
+    x, kept = _widen(logits), target != options.ignore_index
+    top = _transform(x.detach().amax(-1, keepdim=True), options.logit_scale, options.softcap)
+    # An ignored position with no distribution would turn its upstream gradient of 0 into NaN.
+    x = torch.where(kept.any(-1, keepdim=True) | top.isfinite(), x, x.detach())
+    z = _transform(x, options.logit_scale, options.softcap)
     log_sum = (z - top).exp().sum(-1, keepdim=True).log()
     log_p = z - top - log_sum
     entropy = -(log_p.exp() * log_p.masked_fill(log_p.isneginf(), 0.0)).sum(-1, keepdim=True)
-    kept = target != options.ignore_index
     log_prob = torch.where(kept, log_p.gather(-1, torch.where(kept, target, 0)), 0.0)
     return torch.cat([log_prob, entropy, top + log_sum], -1).movedim(-1, 0)
 
