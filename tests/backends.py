@@ -13,6 +13,7 @@ import torch
 from torch.utils.cpp_extension import CUDA_HOME
 
 import fused_ce
+from fused_ce import _device
 from fused_ce._kernels import native
 from fused_ce._kernels.operators import OPERATORS
 
@@ -22,8 +23,15 @@ GPU = ["cuda", "triton-gpu"]
 REAL = ["cpu-baseline", "cpu-avx2", "cpu-avx512", *GPU]
 # With one multiprocessor no row is split over blocks; with many, the few rows of a test are.
 KERNELS = [*REAL, "cuda_host-narrow", "cuda_host-wide-reversed", "triton-interpreted"]
-EVERY = [*KERNELS, "torch"]
+EVERY = [*KERNELS, "torch", "torch-whole"]
 OPERATOR_NAMES = ("forward", "forward_into", "backward", "backward_into", "pack", "merge")
+SHIPPED_POLICIES = dict(_device.POLICIES)
+
+
+def always_in_blocks():
+    """The torch backend takes small logits whole, and most tests' logits are small."""
+    policies = {name: each._replace(few_elements=0) for name, each in SHIPPED_POLICIES.items()}
+    return mock.patch.dict(_device.POLICIES, policies)
 
 
 def params(names):
@@ -89,6 +97,8 @@ def forced(variant):
             torch.ops.fused_ce.cuda_host_configure(
                 132 if "wide" in details else 1, "reversed" in details
             )
+        if variant == "torch-whole":
+            stack.enter_context(mock.patch.dict(_device.POLICIES, SHIPPED_POLICIES))
         if variant == "triton-interpreted":
             stack.enter_context(triton_interpreter.without_waste())
         if name == "cuda":

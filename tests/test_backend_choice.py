@@ -16,7 +16,7 @@ from fused_ce import _compat, cross_entropy, explain, use_backend
 from fused_ce._kernels import choice as _backends
 from fused_ce._kernels import native
 
-from .backends import operators_run, skip_unless_cuda_can_be_built
+from .backends import forced, operators_run, skip_unless_cuda_can_be_built
 
 X, T = torch.randn(3, 4), torch.tensor([0, 3, 1])
 
@@ -141,3 +141,20 @@ def test_a_lost_library_warns_once_and_the_loss_still_works(tmp_path, name, word
     assert done.stdout.split() == ["0.0", "0.0", "torch", "[]"]
     assert done.stderr.count("fused_ce is using its torch backend") == 1
     assert words in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "in_blocks"),
+    [
+        ((256, 1024), torch.float64, False),
+        ((257, 1024), torch.float64, True),
+        ((128, 16), torch.float32, False),
+        ((128, 17), torch.float32, True),
+    ],
+)
+def test_the_torch_backend_takes_few_logits_whole_if_that_is_accurate(shape, dtype, in_blocks):
+    x, target = torch.randn(shape, dtype=dtype), torch.randint(shape[1], shape[:1])
+    with forced("torch-whole"), operators_run() as ran:
+        loss = cross_entropy(x, target)
+    assert ran == ["torch_forward"] * in_blocks
+    torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(x, target))

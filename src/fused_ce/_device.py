@@ -13,6 +13,8 @@ class Policy(NamedTuple):
     chunk_bytes: int
     # Of a temporary in plain torch operations: it should fit a CPU's cache, and fill a GPU.
     block_elements: int
+    # Up to this many logits, the torch backend's many small operations cost more than they save.
+    few_elements: int = 1 << 18
     # cuBLAS keeps its fastest kernels for sizes that are multiples of this.
     gemm_alignment: int = 1
     # Whether a graph is being captured, in which the host cannot wait at all.

@@ -131,7 +131,7 @@ def _everyday_plan(
 def _reduced_plan(
     backend: str, ignore_index: int, reduction: str, label_smoothing: float, dtype: torch.dtype
 ) -> Plan | None:
-    if not in_range(ignore_index, label_smoothing):
+    if backend == "torch" or not in_range(ignore_index, label_smoothing):
         return None
     options = make_options(ignore_index=ignore_index, label_smoothing=label_smoothing)
     return Plan(backend, options, reduction, dtype)
@@ -146,9 +146,8 @@ def route(call: Call) -> Route:
     if not is_regular(call):
         return Route(Path.STOCK, "torch", "the arguments look invalid, so torch judges them")
     check_sample_weight(call.sample_weight, positions_of(call), input.device)
-    found = route_for(
-        input, (target, weight), (target, weight, call.denominator, _detached(call.sample_weight))
-    )
+    constants = (target, weight, call.denominator, _detached(call.sample_weight))
+    found = route_for(input, class_dim(input, call.dim), (target, weight), constants)
     # A subclass may have its own idea of torch's function.
     stock = not plain and found.path is Path.COMPOSED and is_torchs_loss(call)
     return _compat.replace(found, path=Path.STOCK) if stock else found

@@ -64,7 +64,7 @@ def divergence(
     denominator: float | Tensor | None,
 ) -> Tensor:
     """From checked arguments."""
-    route = route_for(input, (teacher, mask), (denominator,))
+    route = route_for(input, axis, (teacher, mask), (denominator,))
     target = None if mask is None else target_from_mask(mask)
     divisor = None if denominator is None else on_device(denominator, input)
     if route.path is Path.COMPOSED:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._autograd import needs_gradient, needs_plain_torch
+from .._device import policy_for
 from .._kernels.choice import KERNEL_DTYPES, choose, choose_for
 
 
@@ -23,8 +24,17 @@ class Route(NamedTuple):
     reason: str
 
 
+def _too_small_for_blocks(logits: Tensor, axis: int) -> bool:
+    """torch's softmax loses small terms from a long float32 sum, so those stay in blocks."""
+    accurate = logits.dtype == torch.float64 or logits.shape[axis] <= 16
+    return accurate and logits.numel() <= policy_for(logits.device).few_elements
+
+
 def route_for(
-    logits: Tensor, operands: tuple[Tensor | None, ...], constants: tuple[object, ...] = ()
+    logits: Tensor,
+    axis: int,
+    operands: tuple[Tensor | None, ...],
+    constants: tuple[object, ...] = (),
 ) -> Route:
     """For checked arguments. The operators give no gradient for the `constants`."""
     if logits.numel() == 0:
@@ -40,5 +50,7 @@ def route_for(
         return Route(Path.COMPOSED, *choose(logits.device, obstacle))
     backend, reason = choose_for(logits.device, logits.dtype)
     # The compiler fuses torch operations better than the torch backend can.
-    fusible = backend == "torch" and torch.compiler.is_compiling()
-    return Route(Path.COMPOSED if fusible else Path.OPERATORS, backend, reason)
+    whole = backend == "torch" and (
+        torch.compiler.is_compiling() or _too_small_for_blocks(logits, axis)
+    )
+    return Route(Path.COMPOSED if whole else Path.OPERATORS, backend, reason)

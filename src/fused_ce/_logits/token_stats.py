@@ -68,7 +68,7 @@ def token_stats(
         TOKEN_STATS, ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap
     )
     count = target.shape[-1] if target.dim() > len(shape) else 1
-    route = route_for(input, (target,))
+    route = route_for(input, axis, (target,))
     if route.path is Path.COMPOSED:
         indices = target.long().reshape(*shape, count)
         if not needs_plain_torch(input, target):  # or else gather reports it, in its own words
