@@ -1,12 +1,15 @@
 """Every backend against torch.nn.CrossEntropyLoss in float64, with torch's own arguments."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 
 import fused_ce
+from fused_ce._device import POLICIES
 
+from .backends import forced
 from .oracle import (
     DTYPES,
     REDUCTIONS,
@@ -151,3 +154,15 @@ def test_the_module_and_the_function_class_take_the_same_arguments(backend):
     options = {"ignore_index": 2, "reduction": "sum", "label_smoothing": 0.1}
     for function in (module, positional):
         check(x, make_target(x, None, 2), make_weight(9, x), loss_function=function, **options)
+
+
+@pytest.mark.parametrize("slow_exp", [False, True])
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
+@pytest.mark.parametrize("shape", [(11, 100), (7, 5, 40), (2, 9, 131)])
+def test_the_torch_backend_in_uneven_blocks_with_either_exponential(shape, dtype, slow_exp):
+    policy = POLICIES["cpu"]._replace(block_elements=800, slow_exp=slow_exp)
+    x = make_logits(shape, dtype, "cpu")
+    with forced("torch"), mock.patch.dict(POLICIES, cpu=policy):
+        check(x, make_target(x), reduction="none")
+        check(x, make_target(x), label_smoothing=0.1, logit_scale=0.7)
+        check(x, make_target(x), softcap=5.0)

@@ -1,6 +1,9 @@
 """All that the Python layer does differently by device. Tests give the CPU a GPU's policy."""
 
+import platform
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -11,16 +14,24 @@ class Policy(NamedTuple):
     asynchronous: bool
     # Every chunk of the linear losses reads the weight and its gradient again, so chunks are large.
     chunk_bytes: int
-    # Of a temporary in plain torch operations: it should fit a CPU's cache, and fill a GPU.
+    # Of a float32 temporary in plain torch operations: it should fit a CPU's cache, and fill a GPU.
     block_elements: int
     # Up to this many logits, the torch backend's many small operations cost more than they save.
     few_elements: int = 1 << 18
+    # torch's exp goes to MKL, which on AMD processors takes three times as long as exp2.
+    slow_exp: bool = False
     # cuBLAS keeps its fastest kernels for sizes that are multiples of this.
     gemm_alignment: int = 1
     # Whether a graph is being captured, in which the host cannot wait at all.
     is_capturing: Callable[[], bool] = lambda: False
     # Whether a GEMM on this 16-bit dtype can give float32.
     has_mixed_gemm: Callable[[torch.device, torch.dtype], bool] = lambda device, dtype: False
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    return model[1] if model else platform.machine()
 
 
 def _cuda_has_mixed_gemm(device: torch.device, dtype: torch.dtype) -> bool:
@@ -30,7 +41,12 @@ def _cuda_has_mixed_gemm(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 POLICIES = {
-    "cpu": Policy(asynchronous=False, chunk_bytes=256 << 20, block_elements=1 << 19),
+    "cpu": Policy(
+        asynchronous=False,
+        chunk_bytes=256 << 20,
+        block_elements=1 << 19,
+        slow_exp=cpu_name().startswith("AMD "),
+    ),
     "cuda": Policy(
         asynchronous=True,
         chunk_bytes=1 << 30,

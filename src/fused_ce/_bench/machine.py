@@ -2,15 +2,13 @@
 
 import dataclasses
 import os
-import platform
-import re
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
+from .._device import cpu_name
 from .._kernels import tuning
 
 Action = Callable[[], object]
@@ -39,9 +37,7 @@ def default_device() -> torch.device:
 def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
+    return f"{cpu_name()}, {torch.get_num_threads()} threads"
 
 
 def _clock(device: torch.device) -> float:

@@ -25,11 +25,20 @@ def _rank_three(tensor: Tensor) -> Tensor:
 def _blocks(logits: Tensor) -> Iterator[Block]:
     outer, inner, classes = logits.shape
     least = 1 if logits.stride(-1) == 1 else 16  # adjacent positions share cache lines
-    rows = max(least, policy_for(logits.device).block_elements // classes)
+    elements = policy_for(logits.device).block_elements * 4 // max(4, logits.element_size())
+    rows = max(least, elements // classes)
     planes = max(1, rows // inner)
     for i in range(0, outer, planes):
         for j in range(0, inner, rows):
             yield slice(i, i + planes), slice(j, j + rows)
+
+
+def _walk(logits: Tensor, dtype: torch.dtype) -> Iterator[tuple[Block, Tensor, Tensor]]:
+    """Each block, its logits, and scratch memory, which is reused so that it stays in cache."""
+    scratch = torch.empty_like(logits[next(_blocks(logits))], dtype=dtype)
+    for at in _blocks(logits):
+        x = logits[at]
+        yield at, x, scratch if x.shape == scratch.shape else scratch[: x.shape[0], : x.shape[1]]
 
 
 class _Labels(NamedTuple):
@@ -70,22 +79,20 @@ def _dense_mass(inputs: Inputs, options: Options, at: Block, like: Tensor) -> Te
     return a if inputs.weight is None else a * inputs.weight[options.class_offset :][:classes]
 
 
-def _read(x: Tensor, scale: float, softcap: float, dtype: torch.dtype) -> Tensor:
-    """u, in memory of its own."""
-    u = x.to(dtype, copy=True)
-    return u.mul_(scale / softcap).tanh_() if softcap else u
+def _read(x: Tensor, scale: float, softcap: float, scratch: Tensor) -> Tensor:
+    """u: the logits themselves where they will do, or else the scratch."""
+    u = x if x.dtype == scratch.dtype else scratch.copy_(x)
+    return torch.mul(u, scale / softcap, out=scratch).tanh_() if softcap else u
 
 
 def _exp_(d: Tensor, gain: float) -> Tensor:
-    """torch's exp goes to MKL, which on AMD processors is three times slower than this."""
-    return d.mul_(gain * math.log2(math.e)).exp2_()
+    if policy_for(d.device).slow_exp:
+        return d.mul_(gain * math.log2(math.e)).exp2_()
+    return (d if gain == 1 else d.mul_(gain)).exp_()
 
 
-def _centre_(u: Tensor) -> Tensor:
-    """Subtracts each row's maximum, and returns it."""
-    top = u.amax(-1, keepdim=True).clamp_(min=torch.finfo(u.dtype).min)
-    u.sub_(top)
-    return top
+def _row_max(u: Tensor) -> Tensor:
+    return u.amax(-1, keepdim=True).clamp_(min=torch.finfo(u.dtype).min)
 
 
 def _log_of_sum(total: Tensor) -> Tensor:
@@ -127,8 +134,11 @@ class _Side(NamedTuple):
 
 def _sides(inputs: Inputs, options: Options, at: Block, dtype: torch.dtype) -> tuple[_Side, _Side]:
     def side(x: Tensor, scale: float, softcap: float) -> _Side:
-        d = _read(_rank_three(x)[at], scale, softcap, dtype)
-        top = _centre_(d)
+        x = _rank_three(x)[at]
+        scratch = torch.empty_like(x, dtype=dtype)
+        u = _read(x, scale, softcap, scratch)
+        top = _row_max(u)
+        d = torch.sub(u, top, out=scratch)
         total = d.mul_(softcap or scale).exp().sum(-1, keepdim=True)
         return _Side(top, total, d.sub_(_log_of_sum(total)))
 
@@ -161,9 +171,10 @@ def forward(inputs: Inputs, options: Options, out: Results, upstream: Tensor | N
     top, total, mass, gap = out.stats.zero_().view(4, *labels.kept.shape)
     at_target, token = torch.empty_like(top), options.task == TOKEN_STATS
     entropy_sum = mass  # the row that token statistics keep there
-    for at in _blocks(logits):
-        d = _read(logits[at], options.logit_scale, options.softcap, dtype)
-        top[at] = _centre_(d)
+    for at, x, scratch in _walk(logits, dtype):
+        u = _read(x, options.logit_scale, options.softcap, scratch)
+        top[at] = row_max = _row_max(u)
+        d = torch.sub(u, row_max, out=scratch)
         at_target[at] = d.gather(-1, labels.column[at])
         if (a := _dense_mass(inputs, options, at, d)) is not None:
             mass[at], gap[at] = a.sum(-1, keepdim=True), -(a * d).sum(-1, keepdim=True)
@@ -225,22 +236,26 @@ def backward(
         of_exp = g * (third + z_term) / total
     of_target = -g * labels.mass
 
-    for at in _blocks(logits):
-        u = _read(logits[at], options.logit_scale, options.softcap, dtype)
+    # A divergence reads the logits again, and the gradient may lie over them.
+    direct = gradient.dtype == dtype and task != DIVERGENCE
+    for at, x, scratch in _walk(logits, dtype):
+        scratch = gradient[at] if direct else scratch
+        u = _read(x, options.logit_scale, options.softcap, scratch)
         slope = 1 - u.square() if options.softcap else None
         if task == DIVERGENCE:
             out = _divergence_gradient(inputs, options, at, third[at]).mul_(g[at])
         elif task == TOKEN_STATS:
-            finite = u.sub_(top[at]).clamp(min=torch.finfo(dtype).min)
-            e = _exp_(u, gain)
+            d = torch.sub(u, top[at], out=scratch)
+            finite = d.clamp(min=torch.finfo(dtype).min)
+            e = _exp_(d, gain)
             out = finite.mul_(e).mul_(of_entropy[at]).addcmul_(e, of_exp[at])
         else:
-            out = _exp_(u.sub_(top[at]), gain).mul_(of_exp[at])
+            out = _exp_(torch.sub(u, top[at], out=scratch), gain).mul_(of_exp[at])
             if (a := _dense_mass(inputs, options, at, out)) is not None:
                 out.addcmul_(a, g[at], value=-1)
         if task != DIVERGENCE and inputs.target is not None:
             out.scatter_add_(-1, labels.column[at], of_target[at])
-        gradient[at] = out if slope is None else out.mul_(slope)
+        gradient[at] = out if slope is None else out.mul_(slope)  # free, if it is there already
     if policy_for(gradient.device).asynchronous:
         gradient.masked_fill_(~active, 0)
     else:  # touches only those rows
