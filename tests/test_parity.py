@@ -77,7 +77,9 @@ def test_many_positions(backend, shape):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(8192, 1000), (67, 128256), (4, 21, 128, 128), (70001, 10)])
+@pytest.mark.parametrize(
+    "shape", [(8192, 1000), (19, 50257), (67, 128256), (4, 21, 128, 128), (70001, 10)]
+)
 def test_large_inputs(real_kernel, dtype, shape):
     x = make_logits(shape, dtype, real_kernel.device)
     check(x, make_target(x), out_dtype=torch.float32, expected_grad=1.0 if shape[0] % 2 else None)

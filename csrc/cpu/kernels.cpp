@@ -10,6 +10,9 @@ namespace {
 
 static_assert(sizeof(Stats<float>) == sizeof(Partial));
 
+// With AVX-512, exponentials that overflow the L2 cache are quicker to compute again than to keep.
+constexpr int kLongestKeptRow = kLanes == 16 ? 1 << 16 : 1 << 30;
+
 // Each kernel copies the problem: otherwise every store might change it, and forces a reload.
 
 template <Kind K, class T>
@@ -127,7 +130,7 @@ void backward(const Problem& p, Batch batch, int begin, int end) {
 Kernels FUSED_CE_ENTRY(Kind kind, DType dtype) {
   return with_kind(kind, [&]<Kind K>(std::integral_constant<Kind, K>) {
     return with_dtype(dtype, []<class T>(T) {
-      return Kernels{compute_stats<K, T>, forward<K, T>, backward<K, T>};
+      return Kernels{compute_stats<K, T>, forward<K, T>, backward<K, T>, kLongestKeptRow};
     });
   });
 }

@@ -32,6 +32,7 @@ struct Kernels {
   Totals<double> (*forward)(const Problem&, Batch, const Partial* partials, float* scratch);
   // The gradient of columns [begin, end).
   void (*backward)(const Problem&, Batch, int begin, int end);
+  int longest_kept_row;  // whose exponentials `forward` should get scratch for
 };
 
 // Room for one row's exponentials and the maximum of each tile.

@@ -75,6 +75,14 @@ struct Row {
       __builtin_prefetch(soft_target + kPrefetchBytes + byte);
   }
 
+  // A store that misses the cache holds up every later one.
+  static FCE_INLINE void prefetch_gradient(const T* tile) {
+    FCE_UNROLL
+    for (size_t byte = 0; byte < kTile * sizeof(T); byte += 64) {
+      __builtin_prefetch(reinterpret_cast<const char*>(tile) + kPrefetchBytes + byte, 1);
+    }
+  }
+
   // Segments start with their partial tile, so that a short row never rescales its sums.
   static FCE_INLINE int lead_of(int length) { return unsigned(length - 1) % kTile + 1; }
 
@@ -244,6 +252,7 @@ struct Row {
       int column = begin;
       for (; column + kTile <= end; column += kTile) {
         prefetch<kTile>(column);
+        prefetch_gradient(out + column);
         FCE_UNROLL
         for (int i = 0; i < kTile; i += 2 * kLanes) write_pair(coeffs, out, column + i);
       }
@@ -273,6 +282,7 @@ struct Row {
         });
         for (int tile = begin + lead; tile < end; tile += kTile) {
           begin_tile();
+          prefetch_gradient(out + tile);
           FCE_UNROLL
           for (int i = 0; i < kTile; i += 2 * kLanes) {
             store_pair(out + tile + i, scaled(tile + i), scaled(tile + i + kLanes));

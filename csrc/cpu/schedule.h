@@ -33,7 +33,8 @@ class Schedule {
   Totals<double> forward() const {
     if (segments_ > 1) return forward_by_segments();
     const bool keeps_exponentials = p_.gradient.data && p_.kind == Kind::kPlain &&
-                                    classes_are_adjacent(p_) && p_.classes > kLongestShortRow;
+                                    classes_are_adjacent(p_) && p_.classes > kLongestShortRow &&
+                                    p_.classes <= kernels_.longest_kept_row;
     const int64_t floats = keeps_exponentials ? batch_size_ * scratch_floats(p_.classes) : 0;
     const std::unique_ptr<float[]> scratch(floats ? new float[floats * threads_] : nullptr);
     std::vector<Totals<double>> parts(batches_);
