@@ -1,5 +1,8 @@
 """What each loss allocates, counted by torch's allocator."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -65,3 +68,18 @@ def test_the_linear_loss_holds_its_gradients_and_one_chunk(device, rows):
 
     chunk = 64 * CLASSES * 4
     assert chunk < peak(step, hidden) <= 1.1 * chunk + weight.nbytes + 2 * hidden.nbytes
+
+
+def asks_for_huge_pages(tensor):
+    middle = tensor.data_ptr() + tensor.nbytes // 2
+    pattern = r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$"
+    mappings = re.findall(pattern, Path("/proc/self/smaps").read_text(), re.DOTALL | re.MULTILINE)
+    (flags,) = (flags for start, end, flags in mappings if int(start, 16) <= middle < int(end, 16))
+    return "hg" in flags.split()
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no THP")
+def test_a_large_weight_gradient_on_the_cpu_asks_for_huge_pages():
+    hidden, weight = torch.randn(4, 256), torch.randn(40000, 256, requires_grad=True)
+    fused_ce.linear_cross_entropy(hidden, weight, torch.arange(4)).backward()
+    assert asks_for_huge_pages(weight.grad)

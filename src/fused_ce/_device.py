@@ -1,5 +1,7 @@
 """All that the Python layer does differently by device. Tests give the CPU a GPU's policy."""
 
+import ctypes
+import mmap
 import platform
 import re
 from collections.abc import Callable
@@ -61,6 +63,14 @@ _OTHER = Policy(asynchronous=True, chunk_bytes=256 << 20, block_elements=1 << 24
 
 def policy_for(device: torch.device) -> Policy:
     return POLICIES.get(device.type, _OTHER)
+
+
+def in_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
+    """Asks Linux for them: a large CPU tensor is slow to fault in 4 KiB at a time."""
+    if fresh.is_cpu and fresh.nbytes >= 4 << 20 and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = ctypes.c_void_p(fresh.data_ptr() & -mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(fresh.nbytes), mmap.MADV_HUGEPAGE)
+    return fresh
 
 
 def is_autocast(device: torch.device) -> bool:

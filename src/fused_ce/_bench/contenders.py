@@ -1,12 +1,11 @@
 """What is compared: our backends and modes, stock torch, and floors of bare work."""
 
-import ctypes
 import functools
-import mmap
 
 import torch
 from torch import Tensor
 
+from .._device import in_huge_pages
 from .._kernels.choice import use_backend, why_missing
 from .machine import Machine
 from .measure import Contender, Loss
@@ -61,11 +60,7 @@ def fresh_copy() -> Contenders:
     """What any loss must do that returns a new gradient: read once, and write to fresh memory."""
 
     def copy(logits: Tensor, target: Tensor) -> None:
-        out = torch.empty_like(logits)
-        if out.is_cpu:
-            start = ctypes.c_void_p(out.data_ptr() & -mmap.PAGESIZE)
-            ctypes.CDLL(None).madvise(start, ctypes.c_size_t(out.nbytes), mmap.MADV_HUGEPAGE)
-        out.copy_(logits.detach())
+        in_huge_pages(torch.empty_like(logits)).copy_(logits.detach())
 
     return {"fresh copy": Contender(lambda: copy, passes=2, is_floor=True)}
 
@@ -79,8 +74,8 @@ def bare_gemms(products: int, weight_gradient: bool = True) -> Contenders:
         @torch.no_grad()
         def gemms(hidden: Tensor, weight: Tensor, *rest: Tensor) -> None:
             if not buffers:
-                logits = hidden.new_empty(len(hidden), len(weight))
-                buffers.extend([logits, hidden.clone(), weight.clone()])
+                shapes = ((len(hidden), len(weight)), hidden.shape, weight.shape)
+                buffers.extend(in_huge_pages(hidden.new_empty(shape)) for shape in shapes)
             logits, for_hidden, for_weight = buffers
             for _ in range(products):
                 torch.mm(hidden, weight.T, out=logits)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._device import Policy, policy_for
+from .._device import Policy, in_huge_pages, policy_for
 from .._kernels import operators
 from .._kernels.arguments import (
     Chunking,
@@ -55,7 +55,7 @@ class _Head:
         self.weight = _padded(weight, width, dtype)
         self.bias = None if bias is None else _padded(bias, width, dtype)
         shape = (_round_up(rows, self.alignment), width)
-        self.buffer = hidden.new_empty(shape, dtype=_logits_dtype(dtype, how))
+        self.buffer = in_huge_pages(hidden.new_empty(shape, dtype=_logits_dtype(dtype, how)))
 
     def compute(self, at: Rows, kept: Tensor | None) -> Tensor:
         """The logits of these rows. With their padding they are `padded`, from `states`."""
@@ -129,7 +129,7 @@ def _linear_chunks(
     )
     if wanted[1]:
         padded = _round_up(classes, policy.gemm_alignment)
-        out = out._replace(weight_sum=out.factor.new_empty(padded, features))
+        out = out._replace(weight_sum=in_huge_pages(out.factor.new_empty(padded, features)))
     out.factor.fill_(1)
     for tensor in (out.value, out.hidden_sum, out.bias_sum, out.stats, out.target_logits):
         if tensor is not None:
