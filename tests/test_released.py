@@ -63,7 +63,8 @@ def test_token_stats(release):
 
 
 def test_a_model_with_a_fused_head(release):
-    pytest.importorskip("transformers")
+    # The pickle also holds internals of the transformers that wrote it, which older ones lack.
+    pytest.importorskip("transformers", minversion="5.27")
     *_, target = load(release, "results")["inputs"]
     model = load(release, "model")
     with operators_run() as ran:
