@@ -1,5 +1,6 @@
 """What users stored with each release opens, and gives that release's results."""
 
+import json
 import pickle
 import subprocess
 import sys
@@ -11,7 +12,9 @@ from torch.testing import assert_close
 
 import fused_ce
 from fused_ce._bench import report
+from fused_ce._kernels import tuning
 
+from . import cuda_host
 from .backends import operators_run
 
 RELEASES = [path.parent for path in Path(__file__).parent.glob("released/*/results.pt")]
@@ -22,6 +25,13 @@ def release(request):
     return request.param
 
 
+def stored(*patterns):
+    paths = sorted(path for each in RELEASES for name in patterns for path in each.glob(name))
+    return pytest.mark.parametrize(
+        "path", paths, ids=lambda path: f"{path.parent.name}-{path.stem}"
+    )
+
+
 def load(release, name):
     return torch.load(release / f"{name}.pt", weights_only=False)
 
@@ -30,8 +40,9 @@ def assert_step(release, name, loss, learner):
     assert_close((loss, *torch.autograd.grad(loss, learner)), load(release, "results")[name])
 
 
-@pytest.mark.parametrize("name", ["loss", "hook"])
-def test_losses_from_logits(release, name):
+@stored("loss.pt", "hook.pt", "learnt.pt")
+def test_losses_from_logits(path):
+    release, name = path.parent, path.stem
     logits, _, target = load(release, "results")["inputs"]
     function = load(release, name)
     assert_step(release, name, function(logits.requires_grad_(), target), logits)
@@ -62,16 +73,39 @@ def test_token_stats(release):
     assert_close(stats, fused_ce.token_stats(logits, target))
 
 
-def test_a_model_with_a_fused_head(release):
+@stored("model*.pt")
+def test_a_fused_model(path):
+    release, name = path.parent, path.stem
     # The pickle also holds internals of the transformers that wrote it, which older ones lack.
     pytest.importorskip("transformers", minversion="5.27")
     *_, target = load(release, "results")["inputs"]
-    model = load(release, "model")
+    model = load(release, name)
     with operators_run() as ran:
-        output = model(target.clamp(min=0), labels=target)
-    assert output.logits is None
+        output = model(input_ids=target.clamp(min=0), labels=target)
+    assert (output.logits is None) == (name != "model_fused_loss")
     assert "cpu_forward" in " ".join(ran)
-    assert_step(release, "model", output.loss, model.lm_head.weight)
+    learner = [p for p in model.parameters() if p.requires_grad][-1]
+    assert_step(release, name, output.loss, learner)
+
+
+@stored("patched.pt")
+def test_torchs_name_as_it_was_under_the_patch(path):
+    logits, _, target = load(path.parent, "results")["inputs"]
+    expected = torch.nn.functional.cross_entropy(logits.mT, target)
+    assert_close(load(path.parent, "patched")(logits.mT, target), expected)
+
+
+@stored("launch-host.json")
+def test_a_launch_table(path, monkeypatch):
+    cuda_host.load()
+    monkeypatch.setattr(tuning, "path", lambda device: path)
+    try:
+        loaded = tuning.load.__wrapped__("cuda_host", torch.device("cpu"))
+    finally:
+        for dtype in tuning.DTYPES:
+            tuning.set_table("cuda_host", torch.device("cpu"), dtype, [])
+    assert loaded.source == path
+    assert loaded.tables == json.loads(path.read_text())["tables"]
 
 
 def test_functions_and_classes_that_a_pickled_module_may_hold(release):

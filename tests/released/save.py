@@ -1,20 +1,40 @@
 """Saves what users may have stored with a release. Run it with that release installed.
 
-The files in a folder named after a release's commit are never written again.
+The files in a folder named after a release's commit are never written again. Beside them lie that
+release's benchmark JSON, and a launch table from its `tuning.save`.
 """
 
 import functools
 import sys
 from pathlib import Path
 
+import peft
 import torch
 import transformers
 
 import fused_ce
 from fused_ce import distributed
-from fused_ce.integrations.transformers import causal_lm_loss, fuse_lm_head
+from fused_ce.integrations.transformers import causal_lm_loss, fuse_lm_head, fuse_loss
 
 OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.5, "softcap": 6.0, "z_loss": 0.01}
+
+
+def other_models(config):
+    """Options on the fuse functions, a hook on a PEFT wrapper, and a head that is no Linear."""
+    llama = functools.partial(transformers.LlamaForCausalLM, config)
+    lora = peft.LoraConfig(r=2, target_modules=["lm_head"], init_lora_weights=False)
+    adapted = fuse_lm_head(peft.get_peft_model(llama(), lora), z_loss=0.01, evaluation=True)
+    adapted.loss_function = functools.partial(causal_lm_loss, label_smoothing=0.2)
+    masked = transformers.BertConfig(
+        vocab_size=11, hidden_size=8, intermediate_size=8, num_hidden_layers=1,
+        num_attention_heads=2, initializer_range=0.5, max_position_embeddings=8,
+        hidden_dropout_prob=0, attention_probs_dropout_prob=0,
+    )  # fmt: skip
+    return {
+        "model_fused_loss": fuse_loss(llama(), label_smoothing=0.1, z_loss=0.01).train(),
+        "model_peft": adapted.train(),
+        "model_masked": fuse_lm_head(transformers.BertForMaskedLM(masked), z_loss=0.01).train(),
+    }
 
 
 def main(folder):
@@ -34,16 +54,25 @@ def main(folder):
     )
     hook = functools.partial(causal_lm_loss, label_smoothing=0.1, z_loss=0.01, expected_grad=1.0)
     stats = fused_ce.token_stats(logits, target)
+    learnt = fused_ce.CrossEntropyLoss(dim=-1, z_loss=0.01, expected_grad="auto")
+    learnt(logits.clone().requires_grad_(), target).mul(0.25).backward()
+    models = {"model": model, **other_models(config)}
 
     logits.requires_grad_()
     losses = {
         "loss": (loss(logits, target), logits),
         "linear": (linear(hidden, target), linear.linear.weight),
         "hook": (hook(logits, target), logits),
-        "model": (model(target.clamp(min=0), labels=target).loss, model.lm_head.weight),
+        "learnt": (learnt(logits, target), logits),
     }
+    for name, each in models.items():
+        learner = [p for p in each.parameters() if p.requires_grad][-1]
+        losses[name] = each(input_ids=target.clamp(min=0), labels=target).loss, learner
     results = {k: (v.detach(), *torch.autograd.grad(v, x)) for k, (v, x) in losses.items()}
-    stored = {"loss": loss, "linear": linear, "hook": hook, "model": model, "token_stats": stats}
+    stored = {"loss": loss, "linear": linear, "hook": hook, "learnt": learnt, **models}
+    stored["token_stats"] = stats
+    with fused_ce.patch_torch():
+        stored["patched"] = torch.nn.functional.cross_entropy
     stored["state_dicts"] = {"loss": loss.state_dict(), "linear": linear.state_dict()}
     stored["results"] = {"inputs": (logits.detach(), hidden, target), **results}
     stored["names"] = {
