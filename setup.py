@@ -33,10 +33,10 @@ class BuildLibraries(build_ext):
         """For editable installs: brings the notes along, and clears what an older build left."""
         for extension in self.extensions:
             stem = extension.name.rpartition(".")[2]
-            for old in Path("src/fused_ce").glob(f"{stem}.*"):
+            for old in Path("fused_ce").glob(f"{stem}.*"):
                 old.unlink()
             for new in Path(self.build_lib, "fused_ce").glob(f"{stem}.*"):
-                self.copy_file(str(new), "src/fused_ce")
+                self.copy_file(str(new), "fused_ce")
 
 
 setup(

@@ -18,7 +18,7 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using MaybeTensor = std::optional<Tensor>;
 
-// These four mirror src/fused_ce/_kernels/arguments.py.
+// These four mirror fused_ce/_kernels/arguments.py.
 enum Task : int64_t { kCrossEntropyTask, kTokenStatsTask, kDivergenceTask };
 enum class Reduction : int64_t { kMean, kSum, kNone };
 

@@ -1,4 +1,4 @@
-// The operators of a backend. src/fused_ce/_kernels/operators.py has their schemas and meaning.
+// The operators of a backend. fused_ce/_kernels/operators.py has their schemas and meaning.
 #pragma once
 
 #include <torch/csrc/stable/library.h>

@@ -5,7 +5,7 @@
 
 namespace fused_ce {
 
-// The header's int64 words, as in HEADER of src/fused_ce/_kernels/arguments.py.
+// The header's int64 words, as in HEADER of fused_ce/_kernels/arguments.py.
 enum Word { kErrorWord, kStartWord, kColumnsWord, kSizeWord, kOptionsWord, kTargetsWord, kWords };
 constexpr int kHeaderFloats = 2 * kWords;
 

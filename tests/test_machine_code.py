@@ -41,7 +41,7 @@ def test_row_loops_move_16_bytes_at_a_time(architecture):
 
 def test_nothing_spills_and_static_shared_memory_fits_its_allowance(architecture):
     assert len(sass.resources(architecture)) >= len(sass.kernels(architecture)) > 60
-    shape = (sass.LIBRARY.parents[2] / "csrc/cuda/shape.h").read_text()
+    shape = (sass.LIBRARY.parents[1] / "csrc/cuda/shape.h").read_text()
     allowance = int(re.search(r"kStaticShared = (\d+)", shape)[1])
     for name, used in sass.resources(architecture).items():
         assert used["STACK"] == used["LOCAL"] == 0, name

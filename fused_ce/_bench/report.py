@@ -21,7 +21,7 @@ from .measure import Record
 
 FORMAT = 1
 Run = dict[str, Any]
-_CHECKOUT = Path(__file__).parents[3]
+_CHECKOUT = Path(__file__).parents[2]
 
 
 def _commit() -> str:

@@ -82,7 +82,7 @@ def _append(file: Path, line: str) -> None:
 def _run(step: Step, limit: float, root: Path, log: Path) -> int:
     _append(log, f"\n===== {step.name}: {' '.join(step.command)}")
     # The checkout's own package, which the build step has just given its libraries.
-    path = os.pathsep.join(filter(None, (str(root / "src"), os.environ.get("PYTHONPATH"))))
+    path = os.pathsep.join(filter(None, (str(root), os.environ.get("PYTHONPATH"))))
     environment = os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
     # An interrupt first, so that pytest and the benchmark still report what they have.
     command = ["timeout", "--signal=INT", "--kill-after=5", f"{limit:.1f}", *step.command]
