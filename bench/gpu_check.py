@@ -2,9 +2,9 @@
 
 import sys
 
+from fused_ce._bench.gpu_check import main
+
 from . import ROOT
 
 if __name__ == "__main__":
-    from fused_ce._bench.gpu_check import main
-
     sys.exit(main(ROOT))

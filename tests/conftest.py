@@ -11,9 +11,9 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.pop("FUSED_CE_BACKEND", None)
 
-pytest.register_assert_rewrite("tests.backends", "tests.oracle")
+pytest.register_assert_rewrite("tests.support")
 
-from . import backends  # noqa: E402
+from .support import backends  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,89 @@
+"""The manual's recipes and the two examples, against plain torch."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import fused_ce
+
+from ..support.heads import make_head
+
+
+@pytest.fixture
+def recipes():
+    page = (Path(__file__).parents[2] / "docs/post-training.md").read_text()
+    names = {"torch": torch, "fused_ce": fused_ce}
+    for code in re.findall(r"```python\n(def .*?)```", page, re.DOTALL):
+        exec(code, names)
+    return names
+
+
+@pytest.fixture
+def batch(device):
+    hidden, head, _, target = make_head((4, 6), device=device)
+    return hidden, head, target, (hidden @ head.T).log_softmax(-1)
+
+
+def assert_same(loss, expected, learners):
+    assert_close(loss, expected)
+    assert_close(
+        *(torch.autograd.grad(x, learners) for x in (loss, expected)), rtol=1e-4, atol=1e-6
+    )
+
+
+def test_grpo(recipes, batch):
+    hidden, head, target, log_p = batch
+    kept = target != -100
+    log_prob = -F.nll_loss(log_p.mT, target, reduction="none")
+    old, reference = (log_prob.detach() + 0.3 * torch.randn_like(log_prob) * kept for _ in range(2))
+    advantage = torch.tensor([1.0, -1, 0.5, -2], device=hidden.device)
+    ratio, drift = (log_prob - old).exp(), reference - log_prob
+    clipped = torch.where(advantage[:, None] > 0, ratio.clamp(max=1.2), ratio.clamp(min=0.8))
+    each = 0.04 * (drift.exp() - drift - 1) - clipped * advantage[:, None]
+    expected = (each + 0.01 * (log_p.exp() * log_p).sum(-1))[kept].mean()
+    loss = recipes["grpo"](hidden, head, target, old, reference, advantage)
+    assert_same(loss, expected, (hidden, head))
+
+
+def test_dpo(recipes, batch):
+    hidden, head, target, log_p = batch
+    reference = torch.randn(4, device=hidden.device)
+    reward = -F.nll_loss(log_p.mT, target, reduction="none").sum(1) - reference
+    expected = F.softplus(0.1 * (reward[2:] - reward[:2])).mean()
+    assert_same(recipes["dpo"](hidden, head, target, reference), expected, (hidden, head))
+
+
+def test_top_k_distillation(recipes, batch):
+    hidden, head, target, log_p = batch
+    kept, top = target != -100, (3 * torch.randn_like(log_p)).log_softmax(-1).topk(5)
+    teacher = torch.zeros_like(log_p).scatter(-1, top.indices, top.values.softmax(-1))
+    expected = F.kl_div(log_p[kept], teacher[kept], reduction="batchmean")
+    classes = top.indices.masked_fill(~kept[..., None], -100)
+    loss = recipes["top_k_distillation"](hidden, head, classes, top.values)
+    assert_same(loss, expected, (hidden, head))
+
+
+@pytest.mark.parametrize("example", ["distill", "policy_gradient"])
+def test_an_example_gives_one_curve_in_less_memory(example):
+    transformers = pytest.importorskip("transformers")
+    from examples import distill, policy_gradient
+
+    def model(width):
+        sizes = {"vocab_size": 3000, "n_embd": width, "n_layer": 1, "n_head": 2}
+        tokens = {"bos_token_id": 0, "eos_token_id": 0}
+        config = transformers.GPT2Config(initializer_range=0.3, **sizes, **tokens)
+        return transformers.GPT2LMHeadModel(config)
+
+    batches, runs = torch.randint(3000, (2, 4, 16)), []
+    for fused in (False, True):
+        torch.manual_seed(0)
+        if example == "distill":
+            runs.append(distill.distil(model(8), model(16), batches, fused))
+        else:
+            runs.append(policy_gradient.reinforce(model(8), batches, fused))
+    assert runs[1].curve == pytest.approx(runs[0].curve, rel=1e-4)
+    assert runs[1].peak_bytes < runs[0].peak_bytes / 2

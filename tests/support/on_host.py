@@ -1,0 +1,42 @@
+"""`python -m tests.support.on_host ...`: the commands, on the host build of the CUDA source.
+
+As on a GPU, the library is not loaded until something asks whether the backend can run.
+"""
+
+import sys
+from pathlib import Path
+from unittest import mock
+
+from fused_ce import _cli, _device
+from fused_ce._bench import gpu_check
+from fused_ce._cli import sweep
+from fused_ce._kernels import choice, tuning
+
+from . import cuda_host
+from .commands import ON_HOST, ROOT
+
+
+def why_missing(device):
+    with mock.patch.object(choice, "register"):  # main has
+        cuda_host.load()
+    tuning.load("cuda_host", device)
+
+
+def main(command, *arguments):
+    choice.register("cuda_host", why_missing)
+    # The Python layer takes a GPU's branches, except those that need CUDA itself.
+    cpu, gpu = _device.POLICIES["cpu"], _device.POLICIES["cuda"]
+    _device.POLICIES["cpu"] = gpu._replace(
+        is_capturing=cpu.is_capturing, has_mixed_gemm=cpu.has_mixed_gemm
+    )
+    if command == "gpu_check":
+        return gpu_check.main(ROOT, [*arguments, "--backend=cuda_host"], ON_HOST)
+    if command == "sweep":
+        header, *flags = arguments
+        return sweep.main(Path(header), [*flags, "--backend=cuda_host"])
+    named = any(argument.startswith("--backend") for argument in arguments)
+    return _cli.main([command, *arguments, *([] if named else ["--backend=cuda_host"])])
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:] or ["status"]))

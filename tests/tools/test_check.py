@@ -1,0 +1,125 @@
+"""`fused-ce check` passes right kernels, and catches wrong ones."""
+
+import re
+import sys
+
+import pytest
+import torch
+
+import fused_ce
+from fused_ce._cli import main
+from fused_ce._cli.backends import CPU, Backend
+from fused_ce._cli.check import cases, compare, inputs, losses
+
+from ..support.commands import ON_HOST, succeed
+
+WITH_TORCH_ALONE = """
+import sys
+sys.modules.update(dict.fromkeys(["pytest", "tests", "bench", "matplotlib", "transformers"]))
+from fused_ce._cli import main
+sys.exit(main(["check", "--quick"]))
+"""
+
+
+def test_it_needs_nothing_but_torch(tmp_path):
+    path = {"PYTHONPATH": fused_ce.__path__[0] + "/.."}
+    report = succeed(sys.executable, "-c", WITH_TORCH_ALONE, cwd=tmp_path, **path)
+    assert re.findall(r"^(\w+) +ok in \d\d+ cases", report, re.M) == ["cpu", "torch"]
+    assert re.search(r"\[\d+/\d+\] sharded linear", report)
+
+
+@pytest.mark.parametrize("amount", ["--quick", pytest.param("--full", marks=pytest.mark.slow)])
+def test_cuda_host_passes(amount):
+    assert re.search(r"cuda_host ok in \d\d+ cases", succeed(*ON_HOST, "check", amount))
+
+
+@pytest.mark.slow
+def test_interpreted_triton_passes():
+    check = ("check", "--backend=triton", "--skip=many")
+    assert "triton  ok in" in succeed(*ON_HOST, *check, TRITON_INTERPRET=1)
+
+
+def test_the_quick_plan_leaves_out_no_loss_layout_or_dtype():
+    quick, full = (cases.plan(Backend("cpu", CPU), quick) for quick in (True, False))
+    for part in (lambda c: c.loss.name, lambda c: c.layout.name, lambda c: c.dtype):
+        assert set(map(part, quick)) == set(map(part, full))
+    assert len({case.name for case in full}) == len(full) > 10 * len(quick)
+
+
+def test_the_layouts_keep_their_strides_and_offsets():
+    made = {
+        layout.name: inputs.Inputs(layout, torch.bfloat16, CPU, False).logits()
+        for layout in inputs.layouts(1)
+    }
+    assert made["misaligned"].data_ptr() % 16 == 2
+    assert made["sliced classes"].stride() == (1024, 1)
+    assert made["channels last"].is_contiguous(memory_format=torch.channels_last)
+
+
+def spoil_gradient(monkeypatch, change):
+    real = fused_ce.cross_entropy
+
+    def spoilt(x, *arguments, **options):
+        x.register_hook(change)
+        return real(x, *arguments, **options)
+
+    monkeypatch.setattr(fused_ce, "cross_entropy", spoilt)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda g: g * 1.03,
+        lambda g: g.where(g.abs() > 2e-5, 0),
+        lambda g: g.index_fill(1, torch.tensor([50256]), 0),
+        lambda g: g.index_fill(1, torch.tensor([7]), torch.nan),
+    ],
+    ids=["scaled", "small elements lost", "tail unwritten", "NaN"],
+)
+def test_a_wrong_gradient_is_caught(monkeypatch, change, dtype):
+    case = cases.Case(losses.PLAIN, inputs.layouts(1)[0], dtype)
+    assert compare.mismatch(case, CPU) is None
+    spoil_gradient(monkeypatch, change)
+    assert compare.mismatch(case, CPU).startswith("gradient 0 ")
+
+
+def test_a_mismatch_names_the_case_and_the_way_out(monkeypatch, capsys):
+    real = fused_ce.cross_entropy
+    monkeypatch.setattr(fused_ce, "cross_entropy", lambda *a, **k: real(*a, **k) + 1e-3)
+    assert main(["check", "--backend=cpu", "--match=plain, odd rows"]) == 1
+    report = capsys.readouterr().out
+    assert "FAILED plain, odd rows, bfloat16: output 0 at () is" in report
+    assert "cpu     WRONG. To avoid that backend, set FUSED_CE_BACKEND=torch" in report
+
+
+def test_a_backend_that_raises_fails_and_is_soon_given_up(monkeypatch, capsys):
+    monkeypatch.setattr(fused_ce, "cross_entropy", lambda *a, **k: 1 / 0)
+    assert main(["check", "--backend=cpu"]) == 1
+    assert capsys.readouterr().out.count("ZeroDivisionError") == 10
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a backend that is missing")
+def test_nothing_checked_is_no_pass(capsys):
+    assert main(["check", "--backend=cuda"]) == 1
+    for flags, words in (("--match=nothing", "no case"), ("--backend=gpu", "no backend 'gpu'")):
+        with pytest.raises(SystemExit, match="2"):
+            main(["check", flags])
+        assert words in capsys.readouterr().err
+
+
+GPUS_THAT_DO_NOT_WORK = """
+import sys, torch
+from fused_ce._cli import main
+torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 3
+torch.cuda.get_device_name = lambda device: "AAB"[device.index]
+torch.cuda.get_device_capability = lambda index: (9, 0)
+print(main(["status", "--backend", "cuda", "cpu"]), main(["check", "--backend", "cuda"]))
+"""
+
+
+def test_the_status_covers_every_gpu_and_the_check_one_of_each_model():
+    report = succeed(sys.executable, "-c", GPUS_THAT_DO_NOT_WORK)
+    assert re.findall(r"cuda    missing on cuda:(\d)", report) == list("01202")
+    assert report.count("cpu     ok") == 1
+    assert report.endswith("0 1\n")
