@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from .._compat import replace
-from .._device import is_autocast
-from .._linear.cross_entropy import linear_cross_entropy
+from ..._compat import replace
+from ..._device import is_autocast
+from ..._linear.cross_entropy import linear_cross_entropy
 from ._step import KEEP_LOGITS, LEAVE_UNFUSED, Step, bind_loss
 
 _EVERYTHING = slice(None)

@@ -4,8 +4,8 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from .._logits.cross_entropy import cross_entropy
-from .._logits.scriptable import current_reduction
+from ..._logits.cross_entropy import cross_entropy
+from ..._logits.scriptable import current_reduction
 
 KEEP_LOGITS = "Use fuse_loss(model) instead, which keeps the logits"
 LEAVE_UNFUSED = "Leave this model unfused"

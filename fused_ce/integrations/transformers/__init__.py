@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._logits.cross_entropy import cross_entropy
-from . import _deferred
+from ..._logits.cross_entropy import cross_entropy
+from . import _deferred, _released
 from ._bypass import EVALUATING, NO_LABELS, BypassWatch
 from ._labels import Labels, mark
 from ._lazy_logits import LazyLogits, without_logits
@@ -19,6 +19,8 @@ from ._subclass import change_class, is_wrapped, subclass
 from ._tracing import expose_loss
 
 __all__ = ["causal_lm_loss", "fuse_lm_head", "fuse_loss"]
+
+_released.register_old_modules()
 
 
 def fuse_loss(model: Any, *, label_smoothing: float = 0.0, z_loss: float = 0.0) -> Any:

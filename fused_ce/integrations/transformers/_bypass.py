@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat import constant_under_dynamo
+from ..._compat import constant_under_dynamo
 
 NO_LABELS = (
     "it is called without labels, so the loss is computed outside it. Trainer does that when "
