@@ -144,4 +144,4 @@ def vocab_parallel_linear_cross_entropy(
         denominator=denominator,
         out_dtype=out_dtype,
         group=group,
-    )
+    )[0]

@@ -137,7 +137,7 @@ def allocate_linear_results(
         hidden_sum=empty(*hidden.shape, dtype=hidden_dtype) if wanted[0] else None,
         weight_sum=empty(*inputs.linear_weight.shape) if wanted[1] else None,
         bias_sum=empty(inputs.linear_weight.shape[0]) if wanted[2] else None,
-        prediction=empty(positions, dtype=torch.int64) if token else None,
-        stats=empty(4, positions) if token else None,
-        target_logits=empty(targets, positions) if token else None,
+        prediction=empty(positions, dtype=torch.int64) if token or any(wanted[3:]) else None,
+        stats=empty(4, positions) if token or any(wanted[3:]) else None,
+        target_logits=empty(targets or 4, positions) if token or any(wanted[3:]) else None,
     )

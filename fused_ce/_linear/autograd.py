@@ -40,6 +40,7 @@ class LinearPlan(NamedTuple):
     sample_weight: Tensor | None = None  # 0 at ignored positions
     divisor: Tensor | None = None
     group: "dist.ProcessGroup | None" = None  # the one that `chunking` names
+    return_stats: bool = False
 
 
 def _run(inputs: LinearInputs, plan: LinearPlan, **keywords: Any) -> LinearResults:
@@ -83,20 +84,24 @@ class LinearLossFunction(torch.autograd.Function):
         bias: Tensor | None,
         constants: dict[str, Tensor | None],
         plan: LinearPlan,
-    ) -> Tensor:
+    ) -> Any:
         inputs = LinearInputs(hidden, linear_weight, bias, **constants)
         wanted = _NONE_WANTED if plan.reduction == "none" else plan.wanted
-        found = _run(inputs, plan, wanted=wanted, upstream=plan.sample_weight)
+        found = _run(inputs, plan, wanted=(*wanted, plan.return_stats), upstream=plan.sample_weight)
         sums = _sums(found) if any(wanted) else ()
         # In eager mode the first backward scales them in place and gives them away, so a second
         # must not find them among the saved tensors.
         compiling = torch.compiler.is_compiling()
         _save(ctx, inputs, plan, sums if compiling else ())
         ctx.sums = () if compiling else sums
-        return _reduce(found.value, plan).to(plan.dtype, copy=True)
+        loss = _reduce(found.value, plan).to(plan.dtype, copy=True)
+        if not plan.return_stats:
+            return loss
+        ctx.mark_non_differentiable(found.target_logits, found.stats)
+        return loss, found.target_logits, found.prediction, found.stats
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
+    def backward(ctx: Any, upstream: Tensor, *of_stats: Tensor) -> Any:
         inputs, plan, sums = _restore(ctx)
         if plan.chunking.group is not None:
             exchange.refuse_higher_order()

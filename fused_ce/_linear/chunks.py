@@ -6,6 +6,7 @@ from torch import Tensor
 from .._device import Policy, in_huge_pages, policy_for
 from .._kernels import operators
 from .._kernels.arguments import (
+    CROSS_ENTROPY,
     Chunking,
     Inputs,
     LinearInputs,
@@ -15,7 +16,7 @@ from .._kernels.arguments import (
 )
 from .._parallel import exchange
 from . import gemm
-from .losses import Loss, loss_for
+from .losses import Loss, loss_for, report
 
 Rows = slice | Tensor
 
@@ -125,8 +126,9 @@ def _linear_chunks(
     """
     policy, (classes, features) = policy_for(inputs.hidden.device), inputs.linear_weight.shape
     out = allocate_linear_results(
-        inputs, [wanted[0], False, wanted[2]], chunking.dtype, options.task
+        inputs, [wanted[0], False, *wanted[2:]], chunking.dtype, options.task
     )
+    wanted = wanted[:3]
     if wanted[1]:
         padded = _round_up(classes, policy.gemm_alignment)
         out = out._replace(weight_sum=in_huge_pages(out.factor.new_empty(padded, features)))
@@ -190,7 +192,9 @@ def _run(
             weight=inputs.weight,
         )
         share = None if upstream is None else upstream[..., at].contiguous()
-        for name, values in loss.run(how, chunk, options, share).items():
+        reports = options.task == CROSS_ENTROPY and out.prediction is not None
+        found = report(how, chunk, options) if reports else {}
+        for name, values in (found | loss.run(how, chunk, options, share)).items():
             whole = getattr(out, name)
             if kept is not None:
                 values = torch.where(kept[at], values, whole[..., at])

@@ -1,5 +1,7 @@
 """A linear layer and its cross-entropy, without holding the logits."""
 
+from typing import Literal, overload
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -9,6 +11,7 @@ from .._device import is_autocast
 from .._kernels import reference
 from .._kernels.arguments import Chunking, Options
 from .._logits.cross_entropy import cross_entropy
+from .._logits.token_stats import TokenStats, token_stats
 from .._options import (
     check_index_options,
     check_index_target,
@@ -30,6 +33,79 @@ from .head import (
     wanted_gradients,
     whole_logits,
 )
+from .token_stats import ShardStats
+
+
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = ...,
+    weight: Tensor | None = ...,
+    reduction: str = ...,
+    ignore_index: int | None = ...,
+    label_smoothing: float = ...,
+    chunk_size: int | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    denominator: float | Tensor | None = ...,
+    logit_scale: float = ...,
+    softcap: float | None = ...,
+    z_loss: float = ...,
+    options: object = ...,
+    sample_weight: Tensor | None = ...,
+    logits_dtype: torch.dtype | None = ...,
+    return_stats: Literal[False] = ...,
+) -> Tensor: ...
+
+
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = ...,
+    weight: Tensor | None = ...,
+    reduction: str = ...,
+    ignore_index: int | None = ...,
+    label_smoothing: float = ...,
+    chunk_size: int | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    denominator: float | Tensor | None = ...,
+    logit_scale: float = ...,
+    softcap: float | None = ...,
+    z_loss: float = ...,
+    options: object = ...,
+    sample_weight: Tensor | None = ...,
+    logits_dtype: torch.dtype | None = ...,
+    return_stats: Literal[True],
+) -> tuple[Tensor, TokenStats]: ...
+
+
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = ...,
+    weight: Tensor | None = ...,
+    reduction: str = ...,
+    ignore_index: int | None = ...,
+    label_smoothing: float = ...,
+    chunk_size: int | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    denominator: float | Tensor | None = ...,
+    logit_scale: float = ...,
+    softcap: float | None = ...,
+    z_loss: float = ...,
+    options: object = ...,
+    sample_weight: Tensor | None = ...,
+    logits_dtype: torch.dtype | None = ...,
+    return_stats: bool,
+) -> Tensor | tuple[Tensor, TokenStats]: ...
 
 
 def linear_cross_entropy(
@@ -51,12 +127,16 @@ def linear_cross_entropy(
     options: object = None,
     sample_weight: Tensor | None = None,
     logits_dtype: torch.dtype | None = None,
-) -> Tensor:
+    return_stats: bool = False,
+) -> Tensor | tuple[Tensor, TokenStats]:
     """`cross_entropy(F.linear(input, linear_weight, linear_bias), target, dim=-1)`, in chunks.
 
     `input` is (..., H) and `target` is (...). `chunk_size` limits the rows of logits held at
     once, and `logits_dtype=torch.float32` keeps a 16-bit head's logits unrounded. `options` is
     torch's chunking policy, accepted and unused. The other keywords are those of `cross_entropy`.
+
+    With `return_stats`, the result is the loss and what `linear_token_stats` would give. Those
+    statistics carry no gradient, and cost no further GEMM.
     """
     dtype = check_head(input, linear_weight, linear_bias)
     check_options(
@@ -73,6 +153,10 @@ def linear_cross_entropy(
     soft = isinstance(target, Tensor) and tuple(target.shape) == (*positions, *outputs)
     if soft and ignore_index is not None:
         raise RuntimeError("ignore_index cannot be specified when target contains probabilities")
+    if not isinstance(return_stats, bool):
+        raise TypeError(f"return_stats must be a bool, not {type(return_stats).__name__}")
+    if soft and return_stats:
+        raise ValueError("return_stats needs class indices as the target, not probabilities")
     ignore_index = -100 if ignore_index is None else ignore_index
 
     if (
@@ -93,8 +177,9 @@ def linear_cross_entropy(
         )
         if weight is not None and logits_dtype != dtype:
             weight = weight.to(logits_dtype)
-        return cross_entropy(
-            logits.unflatten(-1, outputs),
+        logits = logits.unflatten(-1, outputs)
+        loss = cross_entropy(
+            logits,
             target,
             weight,
             ignore_index=ignore_index,
@@ -108,11 +193,25 @@ def linear_cross_entropy(
             z_loss=z_loss,
             sample_weight=sample_weight,
         )
+        if not return_stats:
+            return loss
+        stats = token_stats(
+            logits.detach(),
+            target,
+            dim=len(positions),
+            ignore_index=ignore_index,
+            logit_scale=logit_scale,
+            softcap=softcap,
+        )
+        kept = target.long() != ignore_index
+        log_prob, entropy, logsumexp = [torch.where(kept, field, 0) for field in stats[:3]]
+        prediction = torch.where(kept, stats.prediction, -1)
+        return loss, TokenStats(log_prob, entropy, logsumexp, prediction)
 
     check_index_target(target, positions, input.device)
     check_index_options(weight, outputs[0], input.device, ignore_index, reduction, label_smoothing)
     check_sample_weight(sample_weight, positions, input.device)
-    return chunked_cross_entropy(
+    loss, shard = chunked_cross_entropy(
         input,
         linear_weight,
         linear_bias,
@@ -130,7 +229,9 @@ def linear_cross_entropy(
         denominator=denominator,
         out_dtype=out_dtype,
         sample_weight=sample_weight,
+        return_stats=return_stats,
     )
+    return loss if shard is None else (loss, TokenStats(*shard[:4]))
 
 
 def chunked_cross_entropy(
@@ -147,7 +248,8 @@ def chunked_cross_entropy(
     out_dtype: torch.dtype | None,
     sample_weight: Tensor | None = None,
     group: "dist.ProcessGroup | None" = None,
-) -> Tensor:
+    return_stats: bool = False,
+) -> tuple[Tensor, ShardStats | None]:
     """From checked arguments."""
     indices, weight = flat(target, torch.int64), flat_if_given(weight, chunking.dtype)
     if (factors := flat_if_given(sample_weight, chunking.dtype)) is not None:
@@ -164,8 +266,16 @@ def chunked_cross_entropy(
         sample_weight=factors,
         divisor=None if denominator is None else on_device(denominator, input),
         group=group,
+        return_stats=return_stats,
     )
     constants = {"target": indices, "weight": weight}
     hidden = flatten_positions(input)
-    loss = LinearLossFunction.apply(hidden, linear_weight, linear_bias, constants, plan)
-    return loss.view(target.shape) if reduction == "none" else loss
+    found = LinearLossFunction.apply(hidden, linear_weight, linear_bias, constants, plan)
+    loss = found[0] if return_stats else found
+    loss = loss.view(target.shape) if reduction == "none" else loss
+    if not return_stats:
+        return loss, None
+    _, rows, prediction, stats = found
+    log_prob, entropy, logsumexp, top_logit = [row.view(target.shape).clone() for row in rows]
+    prediction = prediction.view(target.shape)
+    return loss, ShardStats(log_prob, entropy, logsumexp, prediction, top_logit, stats)

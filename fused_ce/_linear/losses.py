@@ -24,6 +24,21 @@ class Loss(NamedTuple):
     steepness: float = 1.0
 
 
+def report(how: Chunking, inputs: Inputs, options: Options) -> Rows:
+    """Token statistics of these columns alone, with the logit at the prediction as a last row."""
+    logits, target = inputs.logits, inputs.target
+    assert target is not None
+    if not logits.numel():
+        return {}
+    column = target - options.class_offset
+    here = (target != options.ignore_index) & (column >= 0) & (column < logits.shape[1])
+    own = Options(TOKEN_STATS, logit_scale=options.logit_scale, softcap=options.softcap)
+    found = operators.forward(how.backend, Inputs(logits, torch.where(here, column, -100)), own)
+    assert found.prediction is not None
+    rows = torch.cat([found.value, logits.gather(1, found.prediction[:, None]).T])
+    return {"target_logits": rows, "prediction": found.prediction, "stats": found.stats}
+
+
 def _cross_entropy(how: Chunking, inputs: Inputs, options: Options, up: Tensor | None) -> Rows:
     if up is None:
         return {"value": operators.forward(how.backend, inputs, options).value}

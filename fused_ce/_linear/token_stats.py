@@ -1,5 +1,7 @@
 """Token statistics straight from hidden states."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -17,6 +19,20 @@ from .head import (
     plan_chunks,
     wanted_gradients,
 )
+
+
+class ShardStats(NamedTuple):
+    """Token statistics of the softmax over one rank's classes, which may be all of them.
+
+    Where a position is skipped, or the shard is empty, `prediction` is -1 and the rest are 0.
+    """
+
+    log_prob: Tensor  # 0 for a target that is ignored, or in another shard
+    entropy: Tensor
+    logsumexp: Tensor
+    prediction: Tensor  # counted from the shard's first class
+    top_logit: Tensor  # at the prediction, before any scale or cap
+    stats: Tensor  # as the kernel saves them, with the positions flat
 
 
 def linear_token_stats(

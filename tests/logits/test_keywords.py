@@ -151,6 +151,11 @@ def widens_the_logits(ours, stock, monkeypatch):
         assert chunks_seen(ours, monkeypatch, X.bfloat16(), logits_dtype=asked)[0].dtype == found
 
 
+def adds_the_statistics(ours, stock, monkeypatch):
+    loss, stats = ours(X, return_stats=True)
+    assert_close((loss, fields(stats)), (stock(X), linear_stats64(X)))
+
+
 def is_accepted_and_unused(ours, stock, monkeypatch):
     assert_close(step(ours, options=object()), step(stock))
 
@@ -175,6 +180,7 @@ EFFECTS = {
     "expected_grad": writes_the_gradient_in_forward,
     "chunk_size": limits_the_rows,
     "logits_dtype": widens_the_logits,
+    "return_stats": adds_the_statistics,
     "options": is_accepted_and_unused,
     "vocab_size": is_checked,
     **dict.fromkeys(("out_features", "bias", "device", "dtype"), shapes_the_layer),
