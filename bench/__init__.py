@@ -1,4 +1,4 @@
-"""Entry points for a checkout, and stored results. The code is in fused_ce."""
+"""The benchmark's entry and results, and the tools that need a checkout."""
 
 from pathlib import Path
 

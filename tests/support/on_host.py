@@ -7,9 +7,8 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+from bench import gpu_check, sweep
 from fused_ce import _cli, _device
-from fused_ce._bench import gpu_check
-from fused_ce._cli import sweep
 from fused_ce._kernels import choice, tuning
 
 from . import cuda_host

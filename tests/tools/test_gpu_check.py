@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from fused_ce._bench import gpu_check, report
-from fused_ce._bench.gpu_check import Step
+from bench import gpu_check
+from bench.gpu_check import Step
+from fused_ce._bench import report
 
 from ..support.commands import FUSED_CE, ON_HOST, ROOT, run, succeed
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import fused_ce
-from fused_ce._cli import main, sweep, tune
+from bench import sweep
+from fused_ce._cli import main, tune
 from fused_ce._cli.backends import CPU
 from fused_ce._kernels import native, tuning
 
