@@ -63,7 +63,7 @@ $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/has-torch: $(VENV)/pyvenv.cfg
-	$(PIP) "$(TORCH)" "setuptools>=77"
+	$(PIP) "$(TORCH)" ninja "setuptools>=77"
 	touch $@
 
 $(VENV)/has-%: pyproject.toml $(VENV)/has-torch

@@ -14,6 +14,12 @@ BUILDS = {"cpu": build_cpu, "cuda": build_cuda}
 
 
 class BuildLibraries(build_ext):
+    def run(self) -> None:
+        super().run()
+        # Python started in the checkout imports its fused_ce, not the installed one.
+        if not self.inplace:
+            self.copy_extensions_to_source()
+
     def build_extension(self, extension: Extension) -> None:
         name = extension.name.rpartition("_")[2]
         library = Path(self.get_ext_fullpath(extension.name))
@@ -30,7 +36,7 @@ class BuildLibraries(build_ext):
             note.write_text(f"{error}, then reinstall fused_ce.")
 
     def copy_extensions_to_source(self) -> None:
-        """For editable installs: brings the notes along, and clears what an older build left."""
+        """Brings the notes along, and clears what an older build left."""
         for extension in self.extensions:
             stem = extension.name.rpartition(".")[2]
             for old in Path("fused_ce").glob(f"{stem}.*"):

@@ -5,53 +5,64 @@ Python from 3.10 and every torch from 2.10.
 """
 
 import os
-import shlex
+import runpy
+import shutil
 from pathlib import Path
 
-from .objects import compile_all
-from .toolchain import BuildError, Command, Torch, find_nvcc, run
+from . import ninja
+from .nvcc import find_nvcc
+from .toolchain import ROOT, BuildError, Command, Torch, from_environment, run
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 X86_BUILDS = {
     "avx2": AVX2,
     "avx512": [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"],
 }
-MAIN_ARCHITECTURES = ["75", "80", "90", "100", "120"]
+CUDA_ELEMENTS = ("float", "BFloat16", "Half")
 
 
-def _cxx() -> Command:
-    return shlex.split(os.environ.get("CXX", "")) or ["c++"]
-
-
-def _cxx_flags(torch_folder: str) -> list[str]:
+def cxx(*defaults: str) -> Command:
+    """CXXFLAGS override the defaults, but not the flags that right results depend on."""
     return [
-        *("-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"),
-        *("-ffp-contract=fast", "-Wno-psabi", "-Icsrc", "-isystem", f"{torch_folder}/include"),
-        "-DTORCH_TARGET_VERSION=0x020a000000000000",
+        *(from_environment("CXX") or ["c++"]),
+        *(*defaults, *from_environment("CXXFLAGS")),
+        *("-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-fast-math"),
     ]
 
 
-def _link(linker: Command, objects: list[str], torch: Torch, out: Path, *flags: str) -> None:
-    libraries = [f"-L{torch.folder}/lib", "-ltorch_cpu", *flags]
-    run([*linker, "-shared", *objects, *libraries, "-o", str(out.resolve())])
+def headers(torch: Torch) -> list[str]:
+    stable_abi = "-DTORCH_TARGET_VERSION=0x020a000000000000"
+    return ["-Icsrc", "-isystem", f"{torch.folder}/include", stable_abi]
+
+
+def libraries(torch: Torch) -> list[str]:
+    return [f"-L{torch.folder}/lib", "-ltorch_cpu", *from_environment("LDFLAGS")]
+
+
+def versions(torch: Torch) -> str:
+    return torch.version + run([*cxx(), "--version"], quiet=True)
+
+
+def _compiler(torch: Torch) -> Command:
+    return [*cxx("-O3"), "-ffp-contract=fast", "-Wno-psabi", *headers(torch)]
+
+
+def _soname(library: str) -> str:
+    """By this name, the loader tells whether a checkout's library is out of date."""
+    sources = runpy.run_path(str(ROOT / "fused_ce/_kernels/sources.py"))
+    return f"-Wl,-soname={sources['soname'](ROOT / 'csrc', library)}"
 
 
 def build_cpu(out: Path, torch: Torch) -> None:
-    x86 = run([*_cxx(), "-dumpmachine"], quiet=True).startswith("x86_64")
-    cxx = [*_cxx(), *_cxx_flags(torch.folder)]
-    kernels = [
-        [*cxx, *flags, f"-DFUSED_CE_ENTRY={name}_kernels", "csrc/cpu/kernels.cpp"]
+    x86 = run([*cxx(), "-dumpmachine"], quiet=True).startswith("x86_64")
+    compiler = _compiler(torch)
+    objects = {
+        name: [*compiler, *flags, f"-DFUSED_CE_ENTRY={name}_kernels", "csrc/cpu/kernels.cpp"]
         for name, flags in {"baseline": [], **(X86_BUILDS if x86 else {})}.items()
-    ]
-    objects = compile_all([*kernels, [*cxx, "csrc/cpu/binding.cpp"]], torch.version)
-    _link(_cxx(), objects, torch, out)
-
-
-def _main_architectures(nvcc: Path) -> list[str]:
-    known = run([str(nvcc), "--list-gpu-code"], quiet=True).split()
-    usable = [number for number in MAIN_ARCHITECTURES if f"sm_{number}" in known]
-    codes = [*((n, f"sm_{n}") for n in usable), (usable[-1], f"compute_{usable[-1]}")]
-    return [f"-gencode=arch=compute_{number},code={code}" for number, code in codes]
+    }
+    objects["binding"] = [*compiler, "csrc/cpu/binding.cpp"]
+    linked = [*libraries(torch), _soname("cpu")]
+    shutil.copy(ninja.build("cpu", objects, cxx(), linked, versions(torch)), out)
 
 
 def build_cuda(out: Path, torch: Torch) -> None:
@@ -62,17 +73,17 @@ def build_cuda(out: Path, torch: Torch) -> None:
     if torch.gencode_error:
         raise BuildError(f"{torch.gencode_error}. Correct TORCH_CUDA_ARCH_LIST")
     # First, so that nothing is fetched for a machine that has no C++ compiler.
-    binding = [*_cxx(), *_cxx_flags(torch.folder), "-DUSE_CUDA", "csrc/cuda/binding.cpp"]
-    objects = compile_all([binding], torch.version)
+    tools = versions(torch)
     nvcc = find_nvcc(torch)
-    flags = ["-std=c++17", "-O3", "-Icsrc", "-Xcompiler=-fPIC,-fvisibility=hidden"]
-    flags += torch.gencode or _main_architectures(nvcc)
-    kernels = [
-        [str(nvcc), *flags, f"-DFUSED_CE_ELEMENT={element}", "csrc/cuda/kernels.cu"]
-        for element in ("float", "BFloat16", "Half")
-    ]
-    objects += compile_all(kernels, "")
+    tools += run([nvcc[0], "--version"], quiet=True)
+    compiler = [*nvcc, "-O3", "-Icsrc", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+    objects = {
+        element: [*compiler, f"-DFUSED_CE_ELEMENT={element}", "csrc/cuda/kernels.cu"]
+        for element in CUDA_ELEMENTS
+    }
+    objects["binding"] = [*_compiler(torch), "-DUSE_CUDA", "csrc/cuda/binding.cpp"]
     # nvcc links its runtime statically, so the toolkit need not be the one torch was built with.
     # It looks for that in lib64, which NVIDIA's wheels call lib.
-    runtime = f"-L{nvcc.parent.parent}/lib"
-    _link([str(nvcc)], objects, torch, out, "-ltorch_cuda", runtime, "-Xlinker=--exclude-libs=ALL")
+    linker = [*nvcc, "--forward-unknown-to-host-compiler", f"-L{Path(nvcc[0]).parents[1]}/lib"]
+    linked = [*libraries(torch), "-ltorch_cuda", "-Wl,--exclude-libs=ALL", _soname("cuda")]
+    shutil.copy(ninja.build("cuda", objects, linker, linked, tools), out)

@@ -1,51 +1,37 @@
 """Builds the CUDA kernels' own source for the host, and adds it as the backend "cuda_host"."""
 
 import functools
-import hashlib
-import os
-import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import filelock
 import torch
 
+from builder import libraries, ninja
+from builder.toolchain import ROOT, Torch
 from fused_ce._kernels import choice
 
-HERE = Path(__file__).parent
-ROOT = HERE.parents[2]
-TORCH = Path(torch.__file__).parent
+HERE = Path(__file__).parent.relative_to(ROOT)
 
 
-def _build(library):
-    cxx = os.environ.get("CXX", "c++").split()
-    flags = ["-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
-    flags += [f"-I{HERE}", f"-I{ROOT / 'csrc'}", "-isystem", TORCH / "include"]
-    flags += ["-U_FORTIFY_SOURCE"]  # whose longjmp refuses to change stacks
-    flags += ["-DTORCH_TARGET_VERSION=0x020a000000000000"]
-    sources = {
-        name: [f"-DFUSED_CE_ELEMENT={name}", "-xc++", ROOT / "csrc/cuda/kernels.cu"]
-        for name in ("float", "BFloat16", "Half")
-    } | {"binding": [HERE / "binding.cpp"]}
-    objects = [library.with_name(f"{name}.o") for name in sources]
-    commands = [
-        [*cxx, *flags, *source, "-c", "-o", out]
-        for source, out in zip(sources.values(), objects, strict=True)
-    ]
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(subprocess.check_call, commands))
-    link = [f"-L{TORCH / 'lib'}", "-ltorch_cpu", "-o", library]
-    subprocess.check_call([*cxx, "-shared", *objects, *link])
+def build():
+    """Returns the library."""
+    installed = Torch(torch.__path__[0], torch.__version__, None, [])
+    # This folder comes first, for its intrinsics. A fortified longjmp refuses to change stacks.
+    compiler = [*libraries.cxx("-O1"), f"-I{HERE}", *libraries.headers(installed)]
+    compiler.append("-U_FORTIFY_SOURCE")
+    objects = {
+        element: [*compiler, f"-DFUSED_CE_ELEMENT={element}", "-xc++", "csrc/cuda/kernels.cu"]
+        for element in libraries.CUDA_ELEMENTS
+    }
+    objects["binding"] = [*compiler, f"{HERE}/binding.cpp"]
+    linked, versions = libraries.libraries(installed), libraries.versions(installed)
+    (ROOT / "build").mkdir(exist_ok=True)
+    with filelock.FileLock(ROOT / "build/cuda_host.lock"):
+        return ninja.build("cuda_host", objects, libraries.cxx(), linked, versions)
 
 
 @functools.cache
 def load():
-    files = [*(ROOT / "csrc").glob("*.h"), *(ROOT / "csrc/cuda").iterdir(), *HERE.rglob("*.*")]
-    sources = b"".join(path.read_bytes() for path in sorted(files) if path.suffix != ".pyc")
-    library = ROOT / "build/cuda_host" / f"{hashlib.sha256(sources).hexdigest()[:16]}.so"
-    library.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(library.with_name("lock")):
-        if not library.exists():
-            _build(library)
+    library = build()
     choice.register("cuda_host", lambda device: None)
     torch.ops.load_library(str(library))
