@@ -1,4 +1,4 @@
-"""Losses from plain torch operations: contenders as they are, and the right answer in float64."""
+"""The losses as people compose them from torch's operations, to be timed beside ours."""
 
 import math
 
@@ -27,21 +27,15 @@ def policy(logits: Tensor, target: Tensor, entropy: bool = True) -> Tensor:
     return policy_loss(log_p.gather(1, target[:, None])[:, 0], entropies)
 
 
-def divergences(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
-    """One for each position."""
-
+def divergence(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
     def kl(log_p: Tensor, log_q: Tensor) -> Tensor:
-        return F.kl_div(log_q, log_p, reduction="none", log_target=True).sum(-1)
+        return F.kl_div(log_q, log_p, reduction="none", log_target=True).sum(-1).mean()
 
     log_s, log_t = _wide(student).log_softmax(-1), _wide(teacher).log_softmax(-1)
     if beta in (0, 1):
         return kl(log_s, log_t) if beta else kl(log_t, log_s)
     log_m = torch.logaddexp(log_t + math.log(beta), log_s + math.log1p(-beta))
     return beta * kl(log_t, log_m) + (1 - beta) * kl(log_s, log_m)
-
-
-def divergence(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
-    return divergences(student, teacher, beta).mean()
 
 
 def capped(

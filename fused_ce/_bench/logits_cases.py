@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import cross_entropy, kl_div_with_logits, token_stats
+from .. import _oracle, cross_entropy, kl_div_with_logits, token_stats
 from ..integrations.transformers import causal_lm_loss
 from . import composed, peers
 from .contenders import Contenders, eager, fresh_copy, on_backend, ours, stock
@@ -39,7 +40,7 @@ def logits_case(
     dtype: torch.dtype,
     contenders: Contenders,
     *,
-    exact: Loss = F.cross_entropy,
+    exact: Loss = _oracle.cross_entropy,
     note: str = "",
     second: Callable[[Tensor], Tensor] | None = None,
     dim: int = 1,
@@ -96,9 +97,13 @@ def layouts(machine: Machine) -> Iterator[Case]:
     yield case(soft, FP32, note="soft targets", second=lambda z: z.softmax(1))
 
 
-def _policy(logits: Tensor, target: Tensor) -> Tensor:
-    stats = token_stats(logits, target)
+def _policy(logits: Tensor, target: Tensor, statistics: Loss = token_stats) -> Tensor:
+    stats = statistics(logits, target)
     return peers.policy_loss(stats.log_prob, stats.entropy)
+
+
+def _exact_causal(logits: Tensor, labels: Tensor) -> Tensor:
+    return _oracle.cross_entropy(logits[:, :-1], labels[:, 1:], dim=-1)
 
 
 def _plain_step(logits: Tensor, target: Tensor) -> None:
@@ -111,26 +116,29 @@ def language(machine: Machine) -> Iterator[Case]:
 
     contenders = ours(causal_lm_loss, machine, two_pass=True) | stock(composed.causal)
     batch = (4, rows // 4, classes)
-    yield case(batch, contenders=contenders, exact=composed.causal, note="transformers hook")
+    yield case(batch, contenders=contenders, exact=_exact_causal, note="transformers hook")
 
     case = functools.partial(case, (rows, classes))
     contenders = ours(_policy, machine) | stock(composed.policy)
-    yield case(contenders=contenders, exact=composed.policy, note="token_stats")
+    exact: Loss = functools.partial(_policy, statistics=_oracle.token_stats)
+    yield case(contenders=contenders, exact=exact, note="token_stats")
 
-    exact: Loss
     for note, beta in (("KL", 0.0), ("reverse KL", 1.0), ("Jensen-Shannon", 0.5)):
-        exact = functools.partial(composed.divergence, beta=beta)
-        contenders = ours(functools.partial(kl_div_with_logits, beta=beta), machine) | stock(exact)
+        exact = functools.partial(_oracle.kl_div_with_logits, beta=beta)
+        contenders = ours(functools.partial(kl_div_with_logits, beta=beta), machine)
+        contenders |= stock(functools.partial(composed.divergence, beta=beta))
         yield case(contenders=contenders, exact=exact, note=note, second=torch.clone)
 
     capped = functools.partial(cross_entropy, softcap=composed.SOFTCAP, out_dtype=FP32)
     contenders = ours(capped, machine, two_pass=True)
     contenders["plain loss"] = Contender(lambda: _plain_step, is_floor=True)
-    yield case(contenders=contenders, exact=composed.capped, note="soft cap")
+    exact = functools.partial(_oracle.cross_entropy, softcap=composed.SOFTCAP)
+    yield case(contenders=contenders, exact=exact, note="soft cap")
 
-    everything = functools.partial(capped, z_loss=1e-4, label_smoothing=0.1)
-    exact = functools.partial(composed.capped, z_loss=1e-4, label_smoothing=0.1)
-    contenders = ours(everything, machine, in_place=True) | stock(exact)
+    extras: dict[str, Any] = {"z_loss": 1e-4, "label_smoothing": 0.1}
+    contenders = ours(functools.partial(capped, **extras), machine, in_place=True)
+    contenders |= stock(functools.partial(composed.capped, **extras))
+    exact = functools.partial(exact, **extras)
     yield case(contenders=contenders, exact=exact, note="soft cap, z-loss, smoothing")
 
 

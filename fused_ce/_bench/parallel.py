@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import _oracle
 from ..distributed import vocab_parallel_cross_entropy
 from .machine import Machine
 from .measure import Case, Contender, Inputs, Record, Step, in_float64, label, run_case
@@ -32,7 +33,7 @@ def _on_rank(rank: int, store: str, rounds: int, shrink: int) -> Record:
         return whole.chunk(RANKS, 1)[rank].contiguous().requires_grad_(), target
 
     def expected(inputs: Inputs) -> Step:
-        loss, gradient = in_float64(F.cross_entropy, (whole, target))
+        loss, gradient = in_float64(_oracle.cross_entropy, (whole, target))
         return Step(loss, gradient.chunk(RANKS, 1)[rank])
 
     def fused(shard: Tensor, target: Tensor) -> Tensor:

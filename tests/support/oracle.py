@@ -1,12 +1,15 @@
-"""Inputs, float64 answers from torch, and the accuracy that the manual promises."""
+"""Inputs, the float64 answers, and the accuracy that the manual promises."""
 
 import torch
-import torch.nn.functional as F
 
 import fused_ce
+from fused_ce import _oracle
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 REDUCTIONS = ["mean", "sum", "none"]
+transformed = _oracle.transformed
+composed = _oracle.cross_entropy
+divergence64 = _oracle.kl_div_with_logits
 
 
 def make_logits(shape, dtype=torch.float32, device="cpu"):
@@ -49,66 +52,9 @@ def wide(tensor):
     return tensor.to(torch.float64 if tensor.is_floating_point() else torch.int64, copy=True)
 
 
-def transformed(x, logit_scale=1.0, softcap=None):
-    z = x * logit_scale
-    return z if softcap is None else softcap * torch.tanh(z / softcap)
-
-
-def composed(
-    x, target, weight=None, *, ignore_index=-100, reduction="mean", label_smoothing=0.0, dim=None,
-    denominator=None, logit_scale=1.0, softcap=None, z_loss=0.0, sample_weight=None, **hints,
-):  # fmt: skip
-    """The loss from torch's own, in the dtype of `x`."""
-    soft = target.shape == x.shape
-    if dim is not None and x.dim() > 1:
-        x, target = x.movedim(dim, 1), target.movedim(dim, 1) if soft else target
-    z = transformed(x, logit_scale, softcap)
-    stock = {"weight": weight, "ignore_index": ignore_index, "label_smoothing": label_smoothing}
-    if denominator is None and not z_loss and sample_weight is None:
-        return torch.nn.CrossEntropyLoss(reduction=reduction, **stock)(z, target)
-    losses = F.cross_entropy(z, target, reduction="none", **stock)
-    kept = torch.ones_like(losses, dtype=torch.bool) if soft else target != ignore_index
-    losses = losses + z_loss * z.logsumexp(min(1, z.dim() - 1)).square() * kept
-    factors = torch.ones_like(losses) if sample_weight is None else sample_weight.to(losses)
-    losses = losses * factors.where(kept, 0)
-    if reduction != "mean":
-        return losses if reduction == "none" else losses.sum()
-    if denominator is None:
-        denominator = (
-            factors[kept] * (1 if soft or weight is None else weight[target[kept]])
-        ).sum()
-    return losses.sum() / denominator
-
-
-def token_stats64(x, target, dim=-1, ignore_index=-100, **transform):
-    """log_prob, entropy and logsumexp in the dtype of `x`, for one target or K at each position."""
-    z = transformed(x, **transform).movedim(dim, -1)
-    log_p, several = z.log_softmax(-1), target if target.dim() == x.dim() else target[..., None]
-    kept = several != ignore_index
-    log_prob = log_p.gather(-1, several * kept).where(kept, 0).view(target.shape)
-    return log_prob, -(log_p.exp() * log_p.nan_to_num(neginf=0)).sum(-1), z.logsumexp(-1)
-
-
-def divergence64(
-    student, teacher, dim=-1, temperature=1.0, reduction="mean", beta=0.0, mask=None,
-    denominator=None,
-):  # fmt: skip
-    """By the definition, in the inputs' dtype."""
-    log_s, log_t = (z.movedim(dim, -1) / temperature for z in (student, teacher))
-    kept = torch.ones_like(log_s[..., 0], dtype=torch.bool) if mask is None else mask
-    log_s, log_t = (z.where(kept[..., None], 0).log_softmax(-1) for z in (log_s, log_t))
-
-    def kl(log_p, log_q):
-        return (log_p.exp() * torch.where(log_p.isneginf(), 0, log_p - log_q)).sum(-1)
-
-    if beta in (0, 1):
-        each = kl(log_s, log_t) if beta else kl(log_t, log_s)
-    else:
-        log_m = (beta * log_t.exp() + (1 - beta) * log_s.exp()).clamp(min=1e-300).log()
-        each = beta * kl(log_t, log_m) + (1 - beta) * kl(log_s, log_m)
-    if reduction == "mean":
-        return each.sum() / (kept.sum() if denominator is None else denominator)
-    return each if reduction == "none" else each.sum()
+def token_stats64(*arguments, **options):
+    """log_prob, entropy and logsumexp."""
+    return _oracle.token_stats(*arguments, **options)[:3]
 
 
 def last_place(expected, dtype):

@@ -8,10 +8,9 @@ from .oracle import (
     assert_gradient,
     assert_loss,
     assert_relative_norm,
-    composed,
     divergence64,
     make_upstream,
-    transformed,
+    token_stats64,
     wide,
 )
 
@@ -53,10 +52,7 @@ def check_divergence(student, teacher, learners=1, **options):
 
 def check_token_stats(logits, target, dim=-1, **options):
     x, x64 = logits.detach().requires_grad_(), wide(logits).requires_grad_()
-    z = transformed(x64, **options)
-    log_p = z.log_softmax(dim)
-    entropy = -(log_p.exp() * log_p.nan_to_num(neginf=0)).sum(dim)
-    expected = (-composed(z, wide(target), dim=dim, reduction="none"), entropy, z.logsumexp(dim))
+    expected = token_stats64(x64, wide(target), dim, **options)
     *fields, prediction = token_stats(x, target, dim=dim, **options)
     assert torch.equal(prediction.cpu(), x64.argmax(dim))
     for field, field64 in zip(fields, expected, strict=True):

@@ -20,7 +20,7 @@ SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob
 TOOLS = ("_cli", "_bench", "__main__")
 # Each may import itself and what follows it.
 LAYERS = [
-    *("__main__", "_cli", "_bench", "__init__", "_pickles", "_patch", "integrations"),
+    *("__main__", "_cli", "_bench", "_oracle", "__init__", "_pickles", "_patch", "integrations"),
     *("distributed", "_modules", "_linear", "_logits", "_parallel", "_options", "_kernels"),
     *("_inplace", "_autograd", "_layout", "_device", "_compat"),
 ]
@@ -38,6 +38,27 @@ def test_imports_go_one_way():
                 for name in (name.partition(".")[0] for name in names):
                     name = name if name in LAYERS else "__init__"
                     assert LAYERS.index(name) >= LAYERS.index(layer_of(path)), (path, name)
+
+
+def imported(source):
+    """The dotted parts of every module and name that the source imports."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                yield [*(getattr(node, "module", None) or "").split("."), *alias.name.split(".")]
+
+
+def test_the_oracle_shares_no_code_with_the_product():
+    packages = {next(filter(None, parts)) for parts in imported(SOURCES[Path("_oracle.py")])}
+    assert packages - sys.stdlib_module_names == {"torch"}
+
+
+def test_no_file_imports_a_test_file():
+    files = list(Path(__file__).parents[1].rglob("*.py"))
+    tests = {file.stem for file in files if file.stem.startswith("test_")}
+    assert "test_structure" in tests
+    for file in files:
+        assert not any(tests.intersection(parts) for parts in imported(file.read_text())), file
 
 
 def test_private_names_of_torch_are_in_one_file():

@@ -4,7 +4,8 @@ The bounds are up to ten times those that the test suite holds, so that no right
 one element in a billion, and far below what a wrong one does.
 """
 
-from types import ModuleType
+import functools
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -12,10 +13,21 @@ from torch import Tensor
 
 import fused_ce
 
+from ... import _oracle
 from ..._kernels.tuning import DTYPES
-from . import exact
 from .cases import Case
 from .inputs import Inputs
+from .losses import Api
+
+# The oracle under all of the product's names. One rank holds the whole vocabulary.
+_EXACT = SimpleNamespace(
+    **vars(_oracle),
+    CrossEntropyLoss=lambda **options: functools.partial(_oracle.cross_entropy, **options),
+    distributed=SimpleNamespace(
+        vocab_parallel_cross_entropy=_oracle.cross_entropy,
+        vocab_parallel_linear_cross_entropy=_oracle.linear_cross_entropy,
+    ),
+)
 
 
 class Results(NamedTuple):
@@ -23,7 +35,7 @@ class Results(NamedTuple):
     gradients: tuple[Tensor, ...]
 
 
-def _results(api: ModuleType, case: Case, inputs: Inputs, backward: bool) -> Results:
+def _results(api: Api, case: Case, inputs: Inputs, backward: bool) -> Results:
     returned = case.loss.call(api, inputs)
     outputs = (returned,) if isinstance(returned, Tensor) else tuple(returned)
     floats = [output for output in outputs if output.is_floating_point()]
@@ -79,7 +91,7 @@ def mismatch(case: Case, device: torch.device, backward: bool = True) -> str | N
     gradient_error = _product_error if case.loss.linear else _gradient_error
     try:
         found = _results(fused_ce, case, narrow, backward)
-        expected = _results(exact, case, wide, backward)
+        expected = _results(_EXACT, case, wide, backward)
         for number, (ours, right) in enumerate(zip(found.outputs, expected.outputs, strict=True)):
             if error := _output_error(ours, right):
                 return f"output {number} {error}"

@@ -1,7 +1,7 @@
-"""A call for each path through the kernels. Each is made on `fused_ce`, and again on `exact`."""
+"""A call for each path through the kernels. Each is made on `fused_ce`, and again on the oracle."""
 
 from collections.abc import Callable
-from types import ModuleType as Api
+from types import ModuleType, SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .inputs import Inputs
 
+Api = ModuleType | SimpleNamespace
 Outputs = Tensor | tuple[Tensor, ...]
 Call = Callable[[Api, Inputs], Outputs]
 FP32 = torch.float32
