@@ -52,7 +52,9 @@ def steps(out: Path, fused_ce: tuple[str, ...], backend: str, shrink: int) -> li
     # Without torch's allocator cache, each tensor has bounds that memcheck can see.
     sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", _sanitizer(), "--error-exitcode=1"]
     sanitizer += ["--kernel-name=kns=fused_ce", "--target-processes=application-only"]
-    sanitized = [*check, "--quick", "--skip=sharded"]
+    # torch asks CUDA questions whose answer is an error code, and those are no fault.
+    sanitizer.append("--report-api-errors=no")
+    sanitized = [*check, "--quick", "--few-rows", "--skip=sharded"]
 
     # A worker may hold 4 GiB.
     fit = torch.cuda.get_device_properties(0).total_memory >> 32 if gpu else 1

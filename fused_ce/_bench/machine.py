@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -38,6 +39,14 @@ def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"{cpu_name()}, {torch.get_num_threads()} threads"
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only a GPU's caching allocator has a type for it. The driver, cuBLAS and the CPU say so."""
+    words = "out of memory|ALLOC_FAILED|can't allocate memory"
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(
+        re.search(words, str(error))
+    )
 
 
 def _clock(device: torch.device) -> float:

@@ -3,6 +3,7 @@
 import argparse
 import sys
 
+from .. import __version__
 from .._bench import command as bench
 from . import check, status, tune
 
@@ -11,6 +12,7 @@ COMMANDS = {"status": status, "check": check, "tune": tune, "bench": bench}
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("fused-ce", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     choices = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         module.add_arguments(

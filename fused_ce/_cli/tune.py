@@ -10,7 +10,7 @@ import torch
 
 from .. import cross_entropy, use_backend
 from .._bench.command import positive
-from .._bench.machine import Action, default_device, seconds
+from .._bench.machine import Action, default_device, is_out_of_memory, seconds
 from .._kernels import tuning
 from .._kernels.tuning import Row, Table
 from .backends import Backend, known_name
@@ -92,6 +92,8 @@ class RowTuner:
                     row, statistics.median(seconds(action, calls, device) for _ in range(5))
                 )
             except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
                 print(f"  dropped {_describe(pass_, row)}: {error}")
 
     def _fault(self, pass_: Pass, row: Row) -> str | None:
@@ -186,6 +188,8 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
         tuning.save(backend.device, tables)
     except NoRightLaunch as error:
         parser.exit(1, f"Nothing was saved: {error}. Run `fused-ce check`.\n")
+    except torch.OutOfMemoryError:
+        parser.exit(1, "Nothing was saved: out of memory. Free some, or pass --shrink.\n")
     except OSError as error:
         parser.exit(1, f"Nothing was saved: {error}. XDG_CACHE_HOME can name another folder.\n")
     print(f"Saved {file}, which later runs on this model of GPU will load.")

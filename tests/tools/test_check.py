@@ -1,7 +1,9 @@
 """`fused-ce check` passes right kernels, and catches wrong ones."""
 
+import math
 import re
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from fused_ce._cli import main
 from fused_ce._cli.backends import CPU, Backend
 from fused_ce._cli.check import cases, compare, inputs, losses
 
+from ..support import cuda_host
 from ..support.commands import ON_HOST, succeed
 
 WITH_TORCH_ALONE = """
@@ -24,8 +27,70 @@ sys.exit(main(["check", "--quick"]))
 def test_it_needs_nothing_but_torch(tmp_path):
     path = {"PYTHONPATH": fused_ce.__path__[0] + "/.."}
     report = succeed(sys.executable, "-c", WITH_TORCH_ALONE, cwd=tmp_path, **path)
-    assert re.findall(r"^(\w+) +ok in \d\d+ cases", report, re.M) == ["cpu", "torch"]
-    assert re.search(r"\[\d+/\d+\] sharded linear", report)
+    verdicts = r"\ncpu +ok in \d\d+ cases on cpu\ntorch +ok in \d\d+ cases on cpu\n"
+    assert re.search(rf"torch on the CPU\n{verdicts}$", report)
+
+
+def test_progress_goes_only_to_a_terminal(monkeypatch, capsys):
+    for terminal in (False, True):
+        monkeypatch.setattr(sys.stdout, "isatty", lambda answer=terminal: answer)
+        assert main(["check", "--backend=cpu", "--match=plain, odd rows"]) == 0
+        report = capsys.readouterr().out
+        assert ("[2/3] plain, odd rows, bfloat16\r" in report) == ("\033" in report) == terminal
+        assert report.endswith("\ncpu     ok in 3 cases on cpu\n")
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"fused-ce {fused_ce.__version__}\n"
+
+
+def test_the_environments_tf32_is_off_while_a_case_runs(monkeypatch):
+    real, seen = fused_ce.linear_cross_entropy, []
+
+    def spy(*arguments, **options):
+        seen.append(torch.backends.cuda.matmul.allow_tf32)
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(fused_ce, "linear_cross_entropy", spy)
+    torch.set_float32_matmul_precision("high")  # as TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1 does
+    try:
+        assert main(["check", "--backend=cpu", "--match=linear, odd vocabulary, float32"]) == 0
+        assert (set(seen), torch.backends.cuda.matmul.allow_tf32) == ({False}, True)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(
+    "run_out",
+    [
+        mock.Mock(side_effect=torch.OutOfMemoryError),
+        mock.Mock(side_effect=RuntimeError("CUDA error: out of memory")),
+        mock.Mock(side_effect=RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling")),
+        lambda *a, **k: torch.empty(1 << 60),
+    ],
+    ids=["allocator", "driver", "cuBLAS", "CPU"],
+)
+def test_lack_of_memory_is_neither_wrong_nor_a_pass(monkeypatch, capsys, run_out):
+    monkeypatch.setattr(fused_ce, "cross_entropy", run_out)
+    assert main(["check", "--backend=cpu"]) == 1
+    report = capsys.readouterr().out
+    assert "cpu     not checked: out of memory" in report
+    assert not re.search("WRONG|FAILED", report)
+
+
+def test_few_rows_keeps_every_case_of_cuda_host_and_rows_enough_to_fill_a_gpu(monkeypatch):
+    monkeypatch.setattr(cases, "_multiprocessors", lambda device: 132)
+    backend = Backend("cuda_host", CPU)
+    cuda_host.load()
+    usual, few = (cases.plan(backend, True, few_rows) for few_rows in (False, True))
+    assert [case.name for case in few] == [case.name for case in usual]
+    sizes = [sum(math.prod(case.layout.stored) for case in plan) for plan in (usual, few)]
+    assert sizes[1] < sizes[0] / 3
+    for threads in (128, 256, 1024):  # with fewer, csrc/cuda/shape.h splits each row over blocks
+        rows, _ = cases.launch_layout(1 << 18, "float32", CPU, threads).stored
+        assert rows * threads > 132 * 256
 
 
 @pytest.mark.parametrize("amount", ["--quick", pytest.param("--full", marks=pytest.mark.slow)])

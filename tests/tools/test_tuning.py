@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -96,6 +97,15 @@ def test_nothing_is_saved_when_no_launch_is_right(in_force, monkeypatch, capsys)
     assert "Nothing was saved: no forward launch is right" in capsys.readouterr().err
     assert not tuning.path(CPU).exists()
     assert in_force["bfloat16"] == []
+
+
+def test_lack_of_memory_is_not_blamed_on_a_launch(in_force, monkeypatch, capsys):
+    monkeypatch.setattr(fused_ce, "cross_entropy", mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(SystemExit, match="1"):
+        tune_here()
+    printed = capsys.readouterr()
+    assert "Nothing was saved: out of memory" in printed.err
+    assert "dropped" not in printed.out
 
 
 def save_one_launch(backend, device, **columns):

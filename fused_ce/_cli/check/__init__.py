@@ -3,18 +3,26 @@
 import argparse
 import contextlib
 import itertools
+import sys
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from ... import use_backend
+from ..._bench.machine import is_out_of_memory
 from ..backends import Backend, gpus, known_name, select
 from .cases import Case, plan
 from .compare import mismatch
 
 # A kernel that faults takes the GPU's context with it, and every later case would fail too.
 _MOST_FAILURES = 10
+
+
+class Verdict(NamedTuple):
+    passed: bool
+    text: str
 
 
 @contextlib.contextmanager
@@ -27,15 +35,22 @@ def _one_rank(device: torch.device) -> Iterator[None]:
         dist.destroy_process_group()
 
 
+def _progress(text: str) -> None:
+    """Each line takes the place of the last, which only a terminal can do."""
+    if sys.stdout.isatty():
+        print(f"\r\033[K{text}", end="", flush=True)
+
+
 def _failures(backend: Backend, cases: list[Case]) -> Iterator[str]:
-    """Prints its progress, with a line for each loss."""
-    done = 0
-    for loss, group in itertools.groupby(cases, lambda case: case.loss):
-        print(f"  [{done}/{len(cases)}] {loss.name}", flush=True)
-        with _one_rank(backend.device) if loss.sharded else contextlib.nullcontext():
-            for case in group:
-                done += 1
-                if cause := mismatch(case, backend.device):
+    for sharded, group in itertools.groupby(enumerate(cases, 1), lambda c: c[1].loss.sharded):
+        with _one_rank(backend.device) if sharded else contextlib.nullcontext():
+            for number, case in group:
+                _progress(f"  [{number}/{len(cases)}] {case.name}")
+                try:
+                    cause = mismatch(case, backend.device)
+                finally:
+                    _progress("")
+                if cause:
                     yield f"{case.name}: {cause}"
 
 
@@ -50,22 +65,47 @@ def _advice(backend: Backend) -> str:
     return advice
 
 
-def _check(backend: Backend, cases: list[Case]) -> bool:
-    print(f"{backend.name} on {backend.place()}", flush=True)
-    failed = False
-    with use_backend(backend.name):
-        for failure in itertools.islice(_failures(backend, cases), _MOST_FAILURES):
-            print(f"  FAILED {failure}", flush=True)
-            failed = True
-    verdict = f"WRONG. {_advice(backend)}" if failed else f"ok in {len(cases)} cases"
-    print(f"{backend.name:7} {verdict}", flush=True)
-    return not failed
+def _cases(backend: Backend, options: argparse.Namespace) -> list[Case]:
+    # Triton compiles each combination when it first meets it, and torch has no kernels of ours.
+    sparing = backend.name in ("triton", "torch") and not (options.full or options.match)
+    return [
+        case
+        for case in plan(backend, options.quick or sparing, options.few_rows)
+        if options.match in case.name and not (options.skip and options.skip in case.name)
+    ]
+
+
+def _check(
+    backend: Backend, options: argparse.Namespace, parser: argparse.ArgumentParser
+) -> Verdict:
+    wrong = False
+    try:
+        if cause := backend.why_missing():
+            return Verdict(not options.backend, f"missing on {backend.device}: {cause}")
+        if not (cases := _cases(backend, options)):
+            parser.error(f"no case of the {backend.name} backend matches")
+        print(f"{backend.name} on {backend.place()}", flush=True)
+        with use_backend(backend.name):
+            for failure in itertools.islice(_failures(backend, cases), _MOST_FAILURES):
+                print(f"  FAILED {failure}", flush=True)
+                wrong = True
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        if not wrong:
+            cure = "Free some, or pass --few-rows."
+            return Verdict(False, f"not checked: out of memory on {backend.device}. {cure}")
+    if wrong:
+        return Verdict(False, f"WRONG. {_advice(backend)}")
+    return Verdict(True, f"ok in {len(cases)} cases on {backend.device}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", nargs="+", type=known_name, help="default: all that run here")
     parser.add_argument("--match", default="", help="only cases whose name holds this")
     parser.add_argument("--skip", help="no case whose name holds this")
+    few = "smaller batches, for a sanitizer or a GPU with little free memory"
+    parser.add_argument("--few-rows", action="store_true", help=few)
     amount = parser.add_mutually_exclusive_group()
     quick = "each loss, layout, dtype and launch at least once; the default for triton and torch"
     amount.add_argument("--quick", action="store_true", help=quick)
@@ -76,19 +116,9 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     one_of_each_model: dict[str, torch.device] = {}
     for gpu in gpus():
         one_of_each_model.setdefault(torch.cuda.get_device_name(gpu), gpu)
-    passed = True
-    for backend in select(options.backend, list(one_of_each_model.values())):
-        if cause := backend.why_missing():
-            print(f"{backend.name:7} missing on {backend.device}: {cause}")
-            passed &= not options.backend
-            continue
-        # Triton compiles each combination when it first meets it, and torch has no kernels of ours.
-        sparing = backend.name in ("triton", "torch") and not (options.full or options.match)
-        cases = [
-            case for case in plan(backend, options.quick or sparing) if options.match in case.name
-        ]
-        cases = [case for case in cases if not (options.skip and options.skip in case.name)]
-        if not cases:
-            parser.error(f"no case of the {backend.name} backend matches")
-        passed &= _check(backend, cases)
-    return 0 if passed else 1
+    backends = select(options.backend, list(one_of_each_model.values()))
+    verdicts = [_check(backend, options, parser) for backend in backends]
+    print()
+    for backend, verdict in zip(backends, verdicts, strict=True):
+        print(f"{backend.name:7} {verdict.text}")
+    return 0 if all(verdict.passed for verdict in verdicts) else 1

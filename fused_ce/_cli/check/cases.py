@@ -35,12 +35,18 @@ def row_sizes(table: tuning.Table) -> list[int]:
     return [*bounds, 2 * max(bounds, default=1 << 18)]
 
 
-def launch_layout(row_bytes: int, dtype: str, device: torch.device) -> Layout:
-    """Rows of about this size, with a head and a tail, and too many to be split over blocks."""
+def launch_layout(
+    row_bytes: int, dtype: str, device: torch.device, threads: int | None = None
+) -> Layout:
+    """Rows of about this size, with a head and a tail, and too many to be split over blocks.
+
+    Given the `threads` that share a row, the rows are as few as that allows.
+    """
     classes = max(2, row_bytes // tuning.DTYPES[dtype].itemsize - 1)
     # Short rows stay a whole number of vectors, or they would be staged whatever the table says.
     classes += classes < 32
-    rows = _multiprocessors(device) * max(2, (1 << 16) // row_bytes) + 1
+    rows_each = min(2, 256 / threads) if threads else max(2, (1 << 16) // row_bytes)
+    rows = int(_multiprocessors(device) * rows_each) + 1
     return Layout(f"launch for {row_bytes}-byte rows", (rows, classes))
 
 
@@ -52,23 +58,24 @@ def _combine(calls: list[losses.Loss], shapes: list[Layout], quick: bool) -> lis
     return list(itertools.starmap(Case, itertools.islice(turns, max(len(calls), len(shapes)))))
 
 
-def _launches(backend: Backend, quick: bool) -> list[Case]:
+def _launches(backend: Backend, quick: bool, few_rows: bool) -> list[Case]:
     if not (loaded := backend.launch_tables()):
         return []
     calls = [losses.TWO_PASS, losses.PLAIN] if quick else losses.EACH_KERNEL
-    return [
-        Case(loss, launch_layout(size, dtype, backend.device), dtype)
-        for loss in calls
-        for turn, (dtype, table) in enumerate(loaded.tables.items())
-        for size in (row_sizes(table)[turn :: len(loaded.tables)] if quick else row_sizes(table))
-    ]
+    cases = []
+    for loss, (turn, (dtype, table)) in itertools.product(calls, enumerate(loaded.tables.items())):
+        launches = list(zip(row_sizes(table), table, strict=True))
+        for size, launch in launches[turn :: len(loaded.tables)] if quick else launches:
+            threads = launch["two_pass_threads"] if few_rows else None
+            cases.append(Case(loss, launch_layout(size, dtype, backend.device, threads), dtype))
+    return cases
 
 
-def plan(backend: Backend, quick: bool) -> list[Case]:
+def plan(backend: Backend, quick: bool, few_rows: bool = False) -> list[Case]:
     """The sharded losses come last, since they need a process group."""
     return [
-        *_combine(losses.FROM_LOGITS, layouts(_multiprocessors(backend.device)), quick),
-        *_launches(backend, quick),
+        *_combine(losses.FROM_LOGITS, layouts(_multiprocessors(backend.device), few_rows), quick),
+        *_launches(backend, quick, few_rows),
         *_combine(losses.FROM_HIDDEN_STATES, _HEAD_LAYOUTS, quick),
         *_combine(losses.SHARDED * torch.distributed.is_available(), _HEAD_LAYOUTS, quick),
     ]

@@ -4,7 +4,9 @@ The bounds are up to ten times those that the test suite holds, so that no right
 one element in a billion, and far below what a wrong one does.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ from torch import Tensor
 import fused_ce
 
 from ... import _oracle
+from ..._bench.machine import is_out_of_memory
 from ..._kernels.tuning import DTYPES
 from .cases import Case
 from .inputs import Inputs
@@ -40,7 +43,7 @@ def _results(api: Api, case: Case, inputs: Inputs, backward: bool) -> Results:
     outputs = (returned,) if isinstance(returned, Tensor) else tuple(returned)
     floats = [output for output in outputs if output.is_floating_point()]
     upstream = [inputs.upstream(output) for output in floats]
-    gradients = torch.autograd.grad(floats, inputs.learners, upstream) if backward else ()
+    gradients = torch.autograd.grad(floats, inputs.leaves, upstream) if backward else ()
     return Results(tuple(output.detach() for output in outputs), gradients)
 
 
@@ -85,8 +88,20 @@ def _product_error(found: Tensor, expected: Tensor, positions: int) -> str | Non
     return _norm_error(found - expected, allowed, "norm")
 
 
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """The environment can switch it on, and it rounds a float32 GEMM's operands to 11 bits."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+@_without_tf32()
 def mismatch(case: Case, device: torch.device, backward: bool = True) -> str | None:
-    """What is wrong with the backend in force, if anything."""
+    """What is wrong with the backend in force, if anything. Lack of memory is raised."""
     narrow, wide = (Inputs(case.layout, DTYPES[case.dtype], device, wide) for wide in (False, True))
     gradient_error = _product_error if case.loss.linear else _gradient_error
     try:
@@ -101,5 +116,7 @@ def mismatch(case: Case, device: torch.device, backward: bool = True) -> str | N
             if error := gradient_error(ours, right, wide.count):
                 return f"gradient {number} {error}"
     except Exception as raised:  # a GPU reports a kernel's fault at any later call
+        if is_out_of_memory(raised):
+            raise
         return f"{type(raised).__name__}: {raised}".splitlines()[0]
     return None

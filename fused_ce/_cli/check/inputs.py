@@ -17,15 +17,16 @@ class Layout(NamedTuple):
     dim: int = -1
 
 
-def layouts(multiprocessors: int) -> list[Layout]:
+def layouts(multiprocessors: int, few_rows: bool = False) -> list[Layout]:
     """Between them, they take each way to share a row or a plane among threads."""
+    fewer = 8 if few_rows else 1
     return [
         Layout("few long rows", (16 if multiprocessors > 1 else 3, 50257)),
         Layout("odd rows", (67, 1003)),
         Layout("short odd rows", (1500, 10)),
         Layout("short rows", (700, 24)),
-        Layout("many long rows", (4 * multiprocessors + 1, 20000)),
-        Layout("many positions", (70001, 3)),
+        Layout("many long rows", (4 * multiprocessors // fewer + 1, 20000)),
+        Layout("many positions", (70000 // fewer + 1, 3)),
         Layout("misaligned", (33 * 2048 + 1,), lambda stored: stored[1:].view(33, 2048)),
         Layout("sliced classes", (40, 1024), lambda stored: stored[:, :1001]),
         Layout("sliced time", (3, 20, 520), lambda stored: stored[:, :-1]),
@@ -46,7 +47,7 @@ class Inputs:
     ) -> None:
         self.layout, self.dtype, self.device, self.wide = layout, dtype, device, wide
         self.generator = torch.Generator(device).manual_seed(0)
-        self.learners: list[Tensor] = []
+        self.leaves: list[Tensor] = []
         self.dim = layout.dim
         shape = layout.view(torch.empty(layout.stored, device="meta")).movedim(self.dim, -1).shape
         self.positions, self.classes = shape[:-1], shape[-1]
@@ -62,14 +63,14 @@ class Inputs:
         rounded = values.to(dtype or self.dtype)
         return rounded.double() if self.wide else rounded
 
-    def _learn(self, tensor: Tensor) -> Tensor:
-        self.learners.append(tensor.requires_grad_())
+    def _leaf(self, tensor: Tensor) -> Tensor:
+        self.leaves.append(tensor.requires_grad_())
         return tensor
 
-    def logits(self, learns: bool = True) -> Tensor:
+    def logits(self, requires_grad: bool = True) -> Tensor:
         values = 3 * torch.randn(self.layout.stored, generator=self.generator, device=self.device)
         logits = self.layout.view(self._stored(values)).detach()
-        return self._learn(logits) if learns else logits
+        return self._leaf(logits) if requires_grad else logits
 
     def probabilities(self, dtype: torch.dtype | None = None) -> Tensor:
         values = self._uniform(*self.layout.stored) * (2 / self.classes)
@@ -92,13 +93,13 @@ class Inputs:
     def sample_weight(self) -> Tensor:
         return self._stored(0.25 + 2 * self._uniform(*self.positions))
 
-    def head(self, learns: bool = True, frozen: bool = False) -> tuple[Tensor, Tensor]:
+    def head(self, requires_grad: bool = True, frozen: bool = False) -> tuple[Tensor, Tensor]:
         """Hidden states and a weight, on a grid so coarse that every dtype holds the logits."""
         hidden = self._stored(self._integers(-2, 3, *self.positions, _FEATURES))
         weight = self._stored(self._integers(-3, 4, self.classes, _FEATURES) / 4)
-        if not learns:
+        if not requires_grad:
             return hidden, weight
-        return self._learn(hidden), weight if frozen else self._learn(weight)
+        return self._leaf(hidden), weight if frozen else self._leaf(weight)
 
     def upstream(self, output: Tensor) -> Tensor:
         """That of a reduced loss undoes a mean, which would underflow float16."""

@@ -50,12 +50,14 @@ def _capped_stats(api: Api, i: Inputs) -> Outputs:
     return stats.log_prob, stats.entropy, stats.logsumexp  # rounding may tie the capped maxima
 
 
-def _divergence(beta: float, teacher_learns: bool) -> Call:
+def _divergence(beta: float, teacher_requires_grad: bool) -> Call:
     def call(api: Api, i: Inputs) -> Tensor:
         options = (
-            {"temperature": 2.0, "reduction": "none"} if teacher_learns else {"mask": i.mask()}
+            {"temperature": 2.0, "reduction": "none"}
+            if teacher_requires_grad
+            else {"mask": i.mask()}
         )
-        pair = i.logits(), i.logits(teacher_learns)
+        pair = i.logits(), i.logits(teacher_requires_grad)
         return api.kl_div_with_logits(*pair, dim=i.dim, beta=beta, **options)
 
     return call
@@ -68,7 +70,12 @@ def _linear(api: Api, i: Inputs, **options: object) -> Tensor:
 
 def _linear_divergence(beta: float, **options: object) -> Call:
     return lambda api, i: api.linear_kl_div(
-        *i.head(), *i.head(learns=False), beta=beta, mask=i.mask(), chunk_size=_CHUNK, **options
+        *i.head(),
+        *i.head(requires_grad=False),
+        beta=beta,
+        mask=i.mask(),
+        chunk_size=_CHUNK,
+        **options,
     )
 
 
@@ -139,7 +146,10 @@ FROM_LOGITS = [
     ),
     Loss("capped token_stats", _capped_stats),
     Loss("K targets", lambda api, i: api.token_stats(i.logits(), i.target(3), dim=i.dim)),
-    *(Loss(f"{name} of two learners", _divergence(beta, True)) for name, beta in _BETAS.items()),
+    *(
+        Loss(f"{name} with both gradients", _divergence(beta, True))
+        for name, beta in _BETAS.items()
+    ),
 ]
 FROM_HIDDEN_STATES = [
     Loss(name, call, linear=True)
