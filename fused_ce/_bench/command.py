@@ -1,4 +1,4 @@
-"""Times the fused losses against torch and its peers, and writes a table, JSON and a plot."""
+"""Times the fused losses against torch and its peers, and writes a table, JSON and plots."""
 
 import argparse
 import contextlib
@@ -10,7 +10,7 @@ import torch
 from .. import explain, use_backend
 from .._kernels import tuning
 from .._kernels.choice import why_missing
-from . import linear_cases, logits_cases, parallel, report
+from . import linear_cases, logits_cases, parallel, plots, report, small_cases
 from .machine import Machine, copy_bandwidth, default_device
 from .measure import Case, run_case, trace_case
 
@@ -19,6 +19,7 @@ SUITES = {
     "headline": logits_cases.headline,
     "loss": logits_cases.loss,
     "linear": linear_cases.linear,
+    "small": small_cases.small,
     "layouts": logits_cases.layouts,
     "language": logits_cases.language,
     "policy": linear_cases.policy,
@@ -44,9 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--contender", nargs="+", help="only these, such as fused eager")
     add("--rounds", type=positive, default=9, help="samples of each contender")
     add("--shrink", type=positive, default=1, help="divide large sizes by this, to save memory")
-    add("--out", type=Path, default=Path("out/bench.json"), help="the plot goes beside it")
+    add("--out", type=Path, default=Path("out/bench.json"), help="the plots go beside it")
     add("--append", action="store_true", help="keep the cases in --out that are not run again")
     add("--show", type=Path, help="print a saved run's table, and measure nothing")
+    add("--plot", type=Path, help="draw a saved run's plots beside it, and measure nothing")
 
 
 def _machine(options: argparse.Namespace) -> Machine:
@@ -91,11 +93,24 @@ def _measure(cases: list[Case], machine: Machine, run: report.Run, rounds: int, 
             report.save(run, out)
 
 
+def _draw(saved: Path) -> bool:
+    try:
+        files = plots.draw(report.load(saved), saved)
+    except ImportError as error:
+        print(f"There is no plot ({error}): `pip install matplotlib`.")
+        return False
+    print(f"Drew {' and '.join(map(str, files))}")
+    return True
+
+
 def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     """Returns 1 if one of our own contenders fails."""
     try:
         if options.show:
             print(report.table(report.load(options.show)))
+        if options.plot:
+            return 0 if _draw(options.plot) else 1
+        if options.show:
             return 0
         machine = _machine(options)
         cases = _cases(options, machine)
@@ -122,10 +137,7 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
         report.save(whole, options.out)
         new = records[len(earlier) :]
         print(report.table(whole | {"cases": new}))
-        try:
-            report.plot(report.load(options.out), options.out.with_suffix(".png"))
-            print(f"\nWrote {options.out} and {options.out.with_suffix('.png')}")
-        except ImportError as error:
-            print(f"\nWrote {options.out}, and no plot ({error}): `pip install matplotlib`.")
+        print(f"\nWrote {options.out}")
+        _draw(options.out)
     ours = [r for case in new for name, r in case["results"].items() if name.startswith("fused")]
     return int(any(result["status"].startswith("failed") for result in ours))

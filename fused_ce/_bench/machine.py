@@ -23,8 +23,12 @@ class Machine:
 
     @property
     def gpu(self) -> bool:
-        """Also true of the CUDA kernels built for the host, so that tests follow a GPU's plan."""
-        return self.device.type == "cuda" or tuning.has_table(self.backend)
+        return self.device.type == "cuda" or self.rehearsal
+
+    @property
+    def rehearsal(self) -> bool:
+        """True of the CUDA kernels built for the host, on which tests follow a GPU's plan."""
+        return self.device.type == "cpu" and tuning.has_table(self.backend)
 
     def fit(self, *sizes: int) -> tuple[int, ...]:
         """Divides the large sizes by `shrink`, and keeps their alignment."""

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import os
+import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ Record = dict[str, Any]  # JSON
 _CACHE_BYTES = 128 << 20
 _SAMPLE_SECONDS = 0.02
 _SLOW_SECONDS = 0.5
+_ONE_SAMPLE_SECONDS = 10
+_BURST_CALLS = 50
 
 
 class Step(NamedTuple):
@@ -45,12 +48,13 @@ class Case:
     contenders: dict[str, Contender]
     bound_by_memory: bool = True
     in_lockstep: bool = False  # ranks must make the same calls, so nothing adapts to the clock
+    bursts: int = 0  # for steps of microseconds: the contenders take this many turns in a round
 
 
 class _Timer(NamedTuple):
     action: Action
     calls: int
-    every: int  # it takes part in one of this many rounds
+    every: int  # it takes part in one of this many rounds, or with 0 in none
     samples: list[float]
 
 
@@ -107,14 +111,16 @@ class _Runner:
         return self.function(*next(self.turns)[0])
 
     def step(self) -> Step | None:
-        inputs, learners = next(self.turns)
+        inputs, leaves = next(self.turns)
         loss = self.function(*inputs)
         if self.contender.is_floor:
             return None
-        return Step(loss, torch.autograd.grad(loss, learners)[0])
+        return Step(loss, torch.autograd.grad(loss, leaves)[0])
 
 
-def _verify(found: Step, expected: Step) -> float:
+def _verify(found: Step | None, expected: Step) -> float | None:
+    if found is None:
+        return None
     loss, gradient = found.loss.detach(), found.gradient[: len(expected.gradient)]
     pairs = zip((loss, gradient), expected, strict=True)
     error = torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max().item()
@@ -124,22 +130,47 @@ def _verify(found: Step, expected: Step) -> float:
     return error
 
 
-def _check_and_weigh(runner: _Runner, expected: Step, machine: Machine) -> Record:
+def _check_and_weigh(runner: _Runner, expected: Step, machine: Machine) -> tuple[Record, float]:
+    """Also returns the seconds that the weighed step took."""
     steps: list[Step | None] = []
+    times: list[float] = []
+
+    def step() -> None:
+        times.append(seconds(lambda: steps.append(runner.step()), 1, machine.device))
+
     if runner.contender.compiles or machine.gpu:  # there, any first step may compile
-        steps.append(runner.step())
-    peak = peak_bytes(lambda: steps.append(runner.step()), machine.device)
-    error = None if steps[0] is None else _verify(steps[0], expected)
-    return {"status": "ok", "error": error, "passes": runner.contender.passes, "peak_bytes": peak}
+        step()
+        # At once, since the next step may write where this one left its gradient.
+        error = _verify(steps.pop(), expected)
+        peak = peak_bytes(step, machine.device)
+    else:
+        peak = peak_bytes(step, machine.device)
+        error = _verify(steps.pop(), expected)
+    result = {"status": "ok", "error": error, "passes": runner.contender.passes, "peak_bytes": peak}
+    return result, times[-1]
 
 
-def _timer(action: Action, case: Case, machine: Machine) -> _Timer:
-    if case.in_lockstep or not case.bound_by_memory:
-        return _Timer(action, 1, 1 if case.in_lockstep else 3, [])
+def _timer(action: Action, case: Case, machine: Machine, weighed: float = 0) -> _Timer:
+    """`weighed` is the time that the action has already taken once."""
+    if case.in_lockstep:
+        return _Timer(action, 1, 1, [])
+    if case.bursts:
+        return _Timer(action, _BURST_CALLS, 1, [])
+    if weighed > _ONE_SAMPLE_SECONDS:
+        return _Timer(action, 1, 0, [weighed])
+    if not case.bound_by_memory:
+        return _Timer(action, 1, 3, [])
     if (once := seconds(action, 1, machine.device)) > _SLOW_SECONDS:
         return _Timer(action, 1, 3, [])
     once = min(once, seconds(action, 1, machine.device))
     return _Timer(action, min(int(_SAMPLE_SECONDS / once) + 1, 500), 1, [])
+
+
+def _take_turns(timers: list[_Timer], bursts: int, device: torch.device) -> None:
+    """Adds a sample to each. The median of short bursts leaves out those that were disturbed."""
+    times = [[seconds(t.action, t.calls, device) for t in timers] for _ in range(bursts)]
+    for timer, own in zip(timers, zip(*times, strict=True), strict=True):
+        timer.samples.append(statistics.median(own))
 
 
 def _fresh_inputs(case: Case, machine: Machine) -> list[Inputs]:
@@ -148,7 +179,8 @@ def _fresh_inputs(case: Case, machine: Machine) -> list[Inputs]:
     torch.compiler.reset()
     inputs = case.make_inputs()
     count = min(256 if machine.gpu else 64, -(-_CACHE_BYTES // inputs[0].nbytes))
-    rotates = case.bound_by_memory and not case.in_lockstep
+    # A rehearsal's inputs stand for those of a GPU, most of which are too large to need copies.
+    rotates = case.bound_by_memory and not case.in_lockstep and not machine.rehearsal
     return [inputs, *(_clone(inputs) for _ in range(count - 1 if rotates else 0))]
 
 
@@ -173,7 +205,7 @@ def run_case(case: Case, machine: Machine, rounds: int) -> Record:
     for name, contender in case.contenders.items():
         try:
             runner = _Runner(contender, copies)
-            results[name] = _check_and_weigh(runner, expected, machine)
+            results[name], weighed = _check_and_weigh(runner, expected, machine)
         except ImportError as cause:
             results[name] = {"status": f"missing: {cause}"}
         except torch.OutOfMemoryError:
@@ -182,14 +214,13 @@ def run_case(case: Case, machine: Machine, rounds: int) -> Record:
             results[name] = {"status": f"failed: {type(cause).__name__}: {cause}"[:200]}
         else:
             if contender.timed:
-                timers[name, "step"] = _timer(runner.step, case, machine)
+                timers[name, "step"] = _timer(runner.step, case, machine, weighed)
             if case.bound_by_memory and contender.passes == 3 and not contender.is_floor:
                 timers[name, "forward"] = _timer(runner.forward, case, machine)
 
     for turn in range(rounds):
-        for timer in timers.values():
-            if turn % timer.every == 0:
-                timer.samples.append(seconds(timer.action, timer.calls, machine.device))
+        due = [timer for timer in timers.values() if timer.every and turn % timer.every == 0]
+        _take_turns(due, case.bursts or 1, machine.device)
     for (name, what), timer in timers.items():
         results[name][f"{what}_ms"] = [round(1000 * sample, 5) for sample in timer.samples]
     floors = [name for name, contender in case.contenders.items() if contender.is_floor]

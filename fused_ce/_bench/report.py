@@ -1,7 +1,6 @@
-"""A run's JSON, and the table and plot made from it."""
+"""A run's JSON, and the table made from it."""
 
 import datetime
-import itertools
 import json
 import os
 import platform
@@ -20,6 +19,7 @@ from .machine import Machine, hardware
 from .measure import Record
 
 FORMAT = 1
+BASELINES = ("eager", "loss_parallel")
 Run = dict[str, Any]
 _CHECKOUT = Path(__file__).parents[2]
 
@@ -69,19 +69,27 @@ def earlier_cases(path: Path, now: Record) -> list[Record]:
     return run["cases"]
 
 
-def _step_ms(case: Record, *names: str) -> float | None:
+def step_ms(case: Record, *names: str) -> float | None:
+    """The median step of the first of these contenders that was timed."""
     for name in names:
         if samples := case["results"].get(name, {}).get("step_ms"):
             return statistics.median(samples)
     return None
 
 
-def _baseline(case: Record) -> float | None:
-    return _step_ms(case, "eager", "loss_parallel")
+def _best_peer_ms(case: Record) -> float | None:
+    """The fastest loss that is not ours, compiled torch included. A floor has no error."""
+    peers = [
+        name
+        for name, result in case["results"].items()
+        if not name.startswith(("fused", *BASELINES)) and result.get("error") is not None
+    ]
+    return min(filter(None, (step_ms(case, name) for name in peers)), default=None)
 
 
-def _cells(case: Record, result: Record, copy_rate: float) -> dict[str, str]:
+def _cells(case: Record, name: str, copy_rate: float) -> dict[str, str]:
     """The figures that a result has, by column."""
+    result = case["results"][name]
     cells = {"peak MiB": f"{result['peak_bytes'] / 2**20:.1f}"}
 
     def add_time(column: str, ms: float, passes: int) -> None:
@@ -99,11 +107,16 @@ def _cells(case: Record, result: Record, copy_rate: float) -> dict[str, str]:
             add_time(f"{column}-kernels", busy, passes)
     if samples := result.get("step_ms"):
         step = statistics.median(samples)
-        cells["step spread"] = f"{(max(samples) - min(samples)) / step:.0%}"
+        if len(samples) > 1:
+            cells["step spread"] = f"{(max(samples) - min(samples)) / step:.0%}"
         cells["step tokens/s"] = f"{case['positions'] / step * 1000:.3g}"
-        if baseline := _baseline(case):
+        if baseline := step_ms(case, *BASELINES):
             cells["speed-up"] = f"{baseline / step:.2f}×"
-        if floor := _step_ms(case, case.get("floor", "")):
+        if name.startswith("fused") and (peer := _best_peer_ms(case)):
+            cells["speed-up over peers"] = f"{peer / step:.2f}×"
+        if name.startswith("fused ") and (default := step_ms(case, "fused")):
+            cells["speed-up over fused"] = f"{default / step:.2f}×"
+        if floor := step_ms(case, case.get("floor", "")):
             cells["over floor"] = f"{step / floor:.2f}×"
     if samples := result.get("wall_ms"):  # in older runs, whose step left out the host
         cells["wall ms"] = f"{statistics.median(samples):.4g}"
@@ -113,21 +126,23 @@ def _cells(case: Record, result: Record, copy_rate: float) -> dict[str, str]:
 _COLUMNS = (
     *("fwd ms", "fwd GB/s", "fwd of copy"),
     *("step ms", "step spread", "step GB/s", "step of copy", "step tokens/s"),
-    *("peak MiB", "speed-up", "over floor", "wall ms"),
+    *("peak MiB", "speed-up", "speed-up over peers", "speed-up over fused"),
+    *("over floor", "wall ms"),
     *("fwd-kernels ms", "fwd-kernels of copy", "step-kernels ms", "step-kernels of copy"),
 )
 
 
 def _case_table(case: Record, copy_rate: float) -> list[str]:
-    good = {name: r for name, r in case["results"].items() if r["status"] == "ok"}
-    rows = {name: _cells(case, result, copy_rate) for name, result in good.items()}
+    good = [name for name, result in case["results"].items() if result["status"] == "ok"]
+    rows = {name: _cells(case, name, copy_rate) for name in good}
     columns = [column for column in _COLUMNS if any(column in row for row in rows.values())]
     # A heading has two lines: its first word, and the rest.
     tops = {column: column.partition(" ")[0] for column in columns}
     bottoms = {column: column.partition(" ")[2] for column in columns}
+    widths = {column: max(8, len(tops[column]), len(bottoms[column])) for column in columns}
 
     def line(name: str, cells: dict[str, str]) -> str:
-        padded = (cells.get(column, "").rjust(max(8, len(tops[column]))) for column in columns)
+        padded = (cells.get(column, "").rjust(widths[column]) for column in columns)
         return f"  {name:18}{' '.join(padded)}".rstrip()
 
     launches = {None: "", False: ", built-in launch table", True: ", tuned"}[case.get("tuned")]
@@ -144,35 +159,3 @@ def table(run: Run) -> str:
     for case in run["cases"]:
         lines += _case_table(case, copy_rate)
     return "\n".join(lines)
-
-
-def plot(run: Run, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    cases = [case for case in run["cases"] if _baseline(case)]
-    points: dict[str, list[tuple[float, int]]] = {}
-    for row, case in enumerate(cases):
-        for name, result in case["results"].items():
-            if "step_ms" in result and name not in ("eager", "loss_parallel"):
-                speedup = (_baseline(case) or 0) / statistics.median(result["step_ms"])
-                points.setdefault(name, []).append((speedup, row))
-    figure = Figure((11, 2 + 0.3 * len(cases)), layout="constrained")
-    axes = figure.subplots()
-    # There are more contenders than colours, so the others differ in shape too.
-    shapes = itertools.cycle("x+1|2")
-    for name, pairs in points.items():
-        marker = "o" if name.startswith("fused") else next(shapes)
-        axes.scatter(*zip(*pairs, strict=True), label=name, marker=marker)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}×")
-    axes.set_yticks(range(len(cases)), [case["name"] for case in cases])
-    axes.invert_yaxis()
-    axes.grid(alpha=0.3)
-    axes.set(
-        xlabel="speed-up over eager torch, forward plus backward",
-        title=run["environment"]["hardware"],
-    )
-    if points:
-        figure.legend(loc="outside right upper")
-    figure.savefig(path, dpi=90)

@@ -1,5 +1,6 @@
 """The benchmark's own correctness. Nothing here asserts a speed."""
 
+import shutil
 import sys
 from unittest import mock
 
@@ -8,10 +9,11 @@ import torch
 import torch.nn.functional as F
 
 import fused_ce
-from fused_ce._bench import command, logits_cases, machine, report
+from fused_ce._bench import command, logits_cases, machine, measure, plots, report
 from fused_ce._bench.measure import Contender, run_case
 from fused_ce._cli import main
 
+from ..support import cuda_host
 from ..support.commands import ON_HOST, ROOT, succeed
 
 CPU = machine.Machine(torch.device("cpu"), "cpu")
@@ -86,6 +88,60 @@ def test_a_wrong_or_missing_contender_is_reported_and_never_timed():
     assert results["absent"] == {"status": "missing: No module named 'no_such_peer'"}
     assert results["large"] == {"status": "out of memory"}
     assert results["fused"]["step_ms"]
+
+
+@pytest.mark.parametrize("backend", ["cuda_host"])
+def test_a_gradient_is_checked_before_the_next_step_overwrites_it(backend):
+    cuda_host.load()
+    rehearsal, seen = machine.Machine(CPU.device, backend), set()
+
+    def in_place(logits, target):
+        loss = fused_ce.cross_entropy(logits, target, inplace_backward=True)
+        seen.add(logits.data_ptr())
+        return loss
+
+    contenders = {"fused in place": Contender(lambda: in_place, overwrites=True)}
+    case = logits_cases.logits_case("test", rehearsal, (16, 100), torch.float32, contenders)
+    with fused_ce.use_backend(backend):
+        assert run_case(case, rehearsal, 1)["results"]["fused in place"]["status"] == "ok"
+    assert len(seen) == 1
+
+
+def test_a_very_slow_contender_runs_once(monkeypatch):
+    def clock(action, calls, device):
+        before = slow.call_count
+        action()
+        return 60.0 if slow.call_count > before else 1.0
+
+    slow, usual = (mock.Mock(wraps=F.cross_entropy) for _ in range(2))
+    monkeypatch.setattr(measure, "seconds", clock)
+    contenders = {"slow": Contender(lambda: slow), "usual": Contender(lambda: usual)}
+    case = logits_cases.logits_case("test", CPU, (16, 100), torch.float32, contenders)
+    case.bound_by_memory = False
+    results = run_case(case, CPU, 9)["results"]
+    assert (slow.call_count, results["slow"]["step_ms"]) == (1, [60000])
+    assert results["usual"]["step_ms"] == [1000] * 3
+
+
+def test_the_table_compares_ours_with_the_best_peer_and_with_the_default():
+    times = {"fused": 4, "fused two-pass": 2, "fused triton": 5, "eager": 12, "compiled": 9}
+    times |= {"liger": 3, "fresh copy": 1}
+    common = {"status": "ok", "error": 0.0, "passes": 3, "peak_bytes": 0}
+    results = {name: common | {"step_ms": [ms]} for name, ms in times.items()}
+    results["fresh copy"]["error"] = None
+    case = {"suite": "s", "name": "n", "positions": 1, "logits_bytes": 0, "floor": "fresh copy"}
+    run = {"environment": {}, "copy_bytes_per_second": 1, "cases": [case | {"results": results}]}
+    lines = report.table(run).splitlines()
+    ratios = {line[:20].strip(): line.split()[-4:] for line in lines}
+    assert ratios["fused two-pass"] == ["6.00×", "1.50×", "2.00×", "2.00×"]
+    assert ratios["fused triton"] == ["2.40×", "0.60×", "0.80×", "5.00×"]
+
+
+def test_both_plots_are_drawn_from_a_saved_run(tmp_path):
+    saved = shutil.copy(ROOT / "bench/results/cpu.json", tmp_path)
+    assert main(["bench", "--plot", saved]) == 0
+    assert {file.name for file in tmp_path.glob("*.png")} == {"cpu.png", "cpu-highlights.png"}
+    assert len(plots.highlights(report.load(tmp_path / "cpu.json"))) == 6
 
 
 def test_our_own_wrong_result_fails_the_run(bench, monkeypatch):
