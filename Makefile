@@ -8,6 +8,8 @@ export PATH := $(BIN):$(PATH)
 # processes, and each would take seconds to compile torch again.
 PIP := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
+# Without huge pages, the tests' large float64 answers spend half their time in page faults.
+test test-slow coverage: export THP_MEM_ALLOC_ENABLE ?= 1
 
 # The build takes the visible GPU by itself. Without one, the tests read the machine code of two
 # architectures, and the demo makes do with one unless the tests have built theirs.
@@ -62,7 +64,7 @@ kernels: $(VENV)/has-torch
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/has-torch: $(VENV)/pyvenv.cfg
+$(VENV)/has-torch: Makefile $(VENV)/pyvenv.cfg
 	$(PIP) "$(TORCH)" ninja "setuptools>=77"
 	touch $@
 

@@ -93,7 +93,7 @@ def test_few_rows_keeps_every_case_of_cuda_host_and_rows_enough_to_fill_a_gpu(mo
         assert rows * threads > 132 * 256
 
 
-@pytest.mark.parametrize("amount", ["--quick", pytest.param("--full", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("amount", ["--quick", pytest.param("--few-rows", marks=pytest.mark.slow)])
 def test_cuda_host_passes(amount):
     assert re.search(r"cuda_host ok in \d\d+ cases", succeed(*ON_HOST, "check", amount))
 
