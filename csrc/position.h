@@ -51,15 +51,22 @@ FCE_INLINE float read_sample_weight(const Problem& p, int64_t position) {
   return p.sample_weight ? p.sample_weight[position] : 1.f;
 }
 
+// The loops leave this column out of the sums of e. -1 if there is no index target among these
+// columns.
+template <Kind K>
+FCE_INLINE int target_column(const Problem& p, int64_t target) {
+  if (kHasTeacher<K> || !p.target || target == p.ignore_index) return -1;
+  const uint64_t column = uint64_t(target) - uint64_t(p.class_offset);
+  return column < uint64_t(p.classes) ? int(column) : -1;
+}
+
 // A target out of range reads nothing and makes the loss NaN. A divergence's is only a mask.
 template <Kind K>
 FCE_INLINE Label<float> make_label(const Problem& p, int64_t target, float sample_weight) {
   if (target == p.ignore_index) return {0, -1, 0.f, 0.f};
   if (kHasTeacher<K> || !p.target) return {1, -1, 1.f, sample_weight};
   if (is_bad_target(p, target)) return {1, -1, kNaN, sample_weight};
-  const int64_t column = target - p.class_offset;
-  return {1, uint64_t(column) < uint64_t(p.classes) ? int(column) : -1,
-          p.weight ? p.weight[target] : 1.f, sample_weight};
+  return {1, target_column<K>(p, target), p.weight ? p.weight[target] : 1.f, sample_weight};
 }
 
 template <Kind K>
@@ -78,17 +85,34 @@ constexpr bool kIsCrossEntropy = K == Kind::kPlain || K == Kind::kGeneral;
 template <Kind K>
 constexpr int kValues = K == Kind::kToken ? 3 : 1;
 
+// The rows of token statistics' values, and of their upstream gradient. Other losses have one.
+enum ValueRow { kLossRow = 0, kLogProbRow = 0, kEntropyRow = 1, kLogsumexpRow = 2 };
+
 // The saved statistics, by row.
-//   cross-entropy: max, sum, mass, gap (both with the index target's share)
-//   kToken:        max, sum, entropy sum, 0
+//   cross-entropy: max, excess, mass, gap (both with the index target's share)
+//   kToken:        max, excess, entropy sum, 0
 //   divergences:   max, sum and KL from the mixture, of the student and then of the teacher
+// The excess is the sum less the maximum's own term, which is 1.
+enum SavedRow {
+  kMaxRow = 0,
+  kExcessRow = 1,
+  kMassRow = 2,
+  kGapRow = 3,
+  kEntropySumRow = 2,
+  kSumRow = 1,
+  kFromMixtureRow = 2,
+  kTeacherMaxRow = 3,
+  kTeacherSumRow = 4
+};
+
 template <Kind K>
 constexpr int kSavedRows = kHasTeacher<K> ? 6 : 4;
 
 template <Kind K>
 FCE_INLINE float* saved_row(const Problem& p, int row) {
-  return kHasTeacher<K> && row >= 3 ? p.teacher_stats + (row - 3) * p.positions
-                                    : p.stats + row * p.positions;
+  const bool teachers = kHasTeacher<K> && row >= kTeacherMaxRow;
+  return teachers ? p.teacher_stats + (row - kTeacherMaxRow) * p.positions
+                  : p.stats + row * p.positions;
 }
 
 template <Kind K, class F>
@@ -99,14 +123,15 @@ struct Result {
 
 // A row of only -inf has a sum of 0, and no distribution.
 template <class F>
-FCE_INLINE F log_of_sum(F sum) {
-  return sum > 0.f ? Math<F>::log(sum) : splat<F>(kNaN);
+FCE_INLINE F log_of_sum(F excess) {
+  return excess > -1.f ? log_of(Ratio<F>{1.f + excess, excess}).value() : splat<F>(kNaN);
 }
 
 // NaN unless both sides have a distribution.
 template <class F>
 FCE_INLINE F log_of_sum_ratio(F sum, F teacher_sum) {
-  return log_of_sum(teacher_sum > 0.f ? sum / teacher_sum : F{});
+  const F ratio = teacher_sum > 0.f ? sum / teacher_sum : F{};
+  return ratio > 0.f ? log_of(Ratio<F>{ratio, ratio - 1.f}).value() : splat<F>(kNaN);
 }
 
 // The statistics before any class is read. `read` gives the position's value in a saved row.
@@ -114,10 +139,10 @@ template <Kind K, class F, class Read>
 FCE_INLINE Stats<F> initial_stats(const Problem& p, Read read) {
   Stats<F> s = no_stats<F>();
   if constexpr (K == Kind::kMixture) {
-    s.max = read(saved_row<K>(p, 0));
-    s.sums.at[kSavedSum] = read(saved_row<K>(p, 1));
-    s.teacher_max = read(saved_row<K>(p, 3));
-    s.sums.at[kSavedTeacherSum] = read(saved_row<K>(p, 4));
+    s.max = read(saved_row<K>(p, kMaxRow));
+    s.sums.at[kSavedSum] = read(saved_row<K>(p, kSumRow));
+    s.teacher_max = read(saved_row<K>(p, kTeacherMaxRow));
+    s.sums.at[kSavedTeacherSum] = read(saved_row<K>(p, kTeacherSumRow));
     s.log2_sum_ratio = kLog2e * log_of_sum_ratio(s.sums.at[kSavedSum], s.sums.at[kSavedTeacherSum]);
   }
   return s;
@@ -153,11 +178,11 @@ FCE_INLINE Result<Kind::kMixture, F> mixture_result(const Problem& p, const Stat
 
 // From a whole row's sums.
 template <Kind K, class F>
-FCE_INLINE Result<K, F> cross_entropy_result(const Problem& p, F max, F sum, F mass, F gap) {
-  const F log_sum = log_of_sum(sum), logsumexp = p.gain * max + log_sum;
+FCE_INLINE Result<K, F> cross_entropy_result(const Problem& p, F max, F excess, F mass, F gap) {
+  const F log_sum = log_of_sum(excess), logsumexp = p.gain * max + log_sum;
   F loss = mass * log_sum + p.gain * gap;
   if (p.z_loss != 0.f) loss += p.z_loss * logsumexp * logsumexp;
-  return {{max, sum, mass, gap}, {loss}};
+  return {{max, excess, mass, gap}, {loss}};
 }
 
 // An ignored position leaves only zeros.
@@ -167,7 +192,7 @@ FCE_INLINE Result<K, F> weighted(Result<K, F> result, const Label<F>& label) {
   for (int row = 0; row < kSavedRows<K>; ++row) {
     result.saved[row] = label.kept != 0 ? result.saved[row] : F{};
   }
-  result.values[0] = label.kept != 0 ? result.values[0] * label.sample_weight : F{};
+  result.values[kLossRow] = label.kept != 0 ? result.values[kLossRow] * label.sample_weight : F{};
   return result;
 }
 
@@ -182,18 +207,24 @@ FCE_INLINE Result<K, F> finalize(const Problem& p, const Stats<F>& s, const Labe
   } else {
     F at_target[] = {target_logit};
     soft_cap<K>(p, at_target);
+    // Put the omitted target back. At the maximum its term is exactly 1, so the excess is just the
+    // other classes' sum, with all its digits.
+    const F u = label.column >= 0 ? at_target[0] : splat<F>(-kInfinity);
+    const Sums<F> own = terms<K>(p, s, Element<F>{target_logit, u, F{}});
+    const F excess = s.sums.at[kSum] + (own.at[kSum] - 1.f);
+
     F mass = label.target_mass(p), gap = label.column >= 0 ? mass * (s.max - at_target[0]) : F{};
     if (is_dense<K>(p)) {
       mass += s.sums.at[kMass];
       gap += s.sums.at[kGap];
     }
-    const F sum = s.sums.at[kSum];
-    const Result<K, F> result = cross_entropy_result<K>(p, s.max, sum, mass, gap);
+    const Result<K, F> result = cross_entropy_result<K>(p, s.max, excess, mass, gap);
     if constexpr (K == Kind::kToken) {
-      const F log_sum = log_of_sum(sum), entropy_sum = s.sums.at[kEntropySum];
-      return {{s.max, sum, entropy_sum, F{}},
-              {label.kept != 0 ? -result.values[0] : F{}, log_sum + p.gain * entropy_sum / sum,
-               p.gain * s.max + log_sum}};
+      const F log_sum = log_of_sum(excess);
+      const F entropy_sum = s.sums.at[kEntropySum] + own.at[kEntropySum];
+      return {{s.max, excess, entropy_sum, F{}},
+              {label.kept != 0 ? -result.values[kLossRow] : F{},
+               log_sum + p.gain * entropy_sum / (1.f + excess), p.gain * s.max + log_sum}};
     } else {
       return weighted(result, label);
     }
@@ -206,12 +237,24 @@ struct Coefficients {
   Int<F> active;  // 0 where the gradient is zero whatever the logits hold
   Int<F> column;
   F max, teacher_max;
-  F of_exp;          // multiplies e
-  F of_target;       // is subtracted in `column`
-  F of_soft_target;  // multiplies a (kGeneral) or e' (kDivergence)
-  F of_log;          // multiplies e * d (kToken) or e * log(mixture / student) (kMixture)
-  F log2_sum_ratio;  // kMixture
+  F of_exp;                    // multiplies e
+  F of_target, of_target_low;  // are subtracted in `column`, in turn
+  F of_soft_target;            // multiplies a (kGeneral) or e' (kDivergence)
+  F of_log;                    // multiplies e * d (kToken) or e * log(mixture / student) (kMixture)
+  F log2_sum_ratio;            // kMixture
 };
+
+// For a gradient of (own + others) * softmax - own * onehot. At a confident target, of_exp and
+// `own` nearly cancel. So where they are close, `own` is split in two: of_exp itself, which cancels
+// exactly, and their difference, which the excess gives with all its digits.
+template <class F>
+FCE_INLINE void set_softmax_and_target(Coefficients<F>& c, F own, F others, F excess) {
+  const F per_sum = 1.f / (1.f + excess), difference = (own * excess - others) * per_sum;
+  c.of_exp = (own + others) * per_sum;
+  const auto close = Math<F>::abs(difference) < 0.5f * Math<F>::abs(own);
+  c.of_target = close ? c.of_exp : own;
+  c.of_target_low = close ? difference : F{};
+}
 
 // The gradients of a position's values, and what divides them.
 template <Kind K, class F>
@@ -224,30 +267,38 @@ template <Kind K, class F>
 FCE_INLINE Coefficients<F> gradient_coefficients(const Problem& p, const F (&saved)[kSavedRows<K>],
                                                  const Label<F>& label,
                                                  const Upstream<K, F>& upstream) {
-  const F max = saved[0], sum = saved[1];
-  F g = upstream.at[0] * p.scale;
+  F g = upstream.at[kLossRow] * p.scale;
   if (p.denominator) g = g / upstream.denominator;
-  if constexpr (K != Kind::kToken) g *= label.sample_weight;
+  // If every sample weight is 0, so is the mean's divisor, and g is infinite.
+  if constexpr (K != Kind::kToken) g = label.sample_weight != 0.f ? g * label.sample_weight : F{};
+  const F zero = splat<F>(-0.f);  // see no_sums
+  Coefficients<F> c = {label.kept, label.column, saved[kMaxRow], zero, zero,
+                       zero,       zero,         zero,           zero, zero};
+  if constexpr (kHasTeacher<K>) c.teacher_max = saved[kTeacherMaxRow];
   if constexpr (K == Kind::kDivergence) {
-    return {label.kept, label.column, max, saved[3], g / sum, F{}, g / saved[4], F{}, F{}};
+    c.of_exp = g / saved[kSumRow];
+    c.of_soft_target = g / saved[kTeacherSumRow];
   } else if constexpr (K == Kind::kMixture) {
-    const F log_ratio = log_of_sum_ratio(sum, saved[4]);
+    const F log_ratio = log_of_sum_ratio(saved[kSumRow], saved[kTeacherSumRow]);
     const float share = p.one_minus_beta == 0.f ? 1.f : p.one_minus_beta;
-    const F of_log = log_ratio == log_ratio ? g * -share / sum : splat<F>(kNaN);
-    return {label.kept, label.column, max,    saved[3],          of_log * saved[2],
-            F{},        F{},          of_log, kLog2e * log_ratio};
+    c.of_log = log_ratio == log_ratio ? g * -share / saved[kSumRow] : splat<F>(kNaN);
+    c.of_exp = c.of_log * saved[kFromMixtureRow];
+    c.log2_sum_ratio = kLog2e * log_ratio;
   } else if constexpr (K == Kind::kToken) {
-    const F of_target = label.kept != 0 ? -g * label.target_mass(p) : F{};
-    const F of_log = upstream.at[1] * (-p.scale * p.gain) / sum;
-    const Int<F> active = (label.kept != 0) | (upstream.at[1] != 0.f) | (upstream.at[2] != 0.f);
-    const F of_exp = (of_target + upstream.at[2] * p.scale + of_log * saved[2]) / sum;
-    return {active, label.column, max, F{}, of_exp, of_target, F{}, of_log, F{}};
+    const F of_entropy = upstream.at[kEntropyRow], of_logsumexp = upstream.at[kLogsumexpRow];
+    c.active = (label.kept != 0) | (of_entropy != 0.f) | (of_logsumexp != 0.f);
+    c.of_log = of_entropy * (-p.scale * p.gain) / (1.f + saved[kExcessRow]);
+    const F own = label.kept != 0 ? -g * label.target_mass(p) : F{};
+    const F others = of_logsumexp * p.scale + c.of_log * saved[kEntropySumRow];
+    set_softmax_and_target(c, own, others, saved[kExcessRow]);
   } else {
-    F mass = saved[2];
-    if (p.z_loss != 0.f) mass += 2.f * p.z_loss * (p.gain * max + log_of_sum(sum));
-    return {label.kept, label.column, max, F{}, g * mass / sum, g * label.target_mass(p),
-            g,          F{},          F{}};
+    const F own = label.target_mass(p), excess = saved[kExcessRow];
+    F others = saved[kMassRow] - own;
+    if (p.z_loss != 0.f) others += 2.f * p.z_loss * (p.gain * c.max + log_of_sum(excess));
+    set_softmax_and_target(c, g * own, g * others, excess);
+    c.of_soft_target = g;
   }
+  return c;
 }
 
 // The gradient before the index target's share and the soft cap's derivative.
@@ -271,7 +322,7 @@ FCE_INLINE F dense_gradient(const Problem& p, const Coefficients<F>& c, const El
 
 template <class F>
 FCE_INLINE F less_target(const Coefficients<F>& c, F gradient, Int<F> column) {
-  return column == c.column ? gradient - c.of_target : gradient;
+  return column == c.column ? gradient - c.of_target - c.of_target_low : gradient;
 }
 
 template <class F>

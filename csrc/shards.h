@@ -50,15 +50,19 @@ FCE_INLINE Totals<float> merge_ranks(const Problem& p, const Messages& messages,
   const float* from = messages.data + (messages.have_headers ? kHeaderFloats : 0) + position;
   OnlineSoftmax<K, float> online;
   // Starting from the largest maximum, no sum is rescaled twice.
+  int leader = 0;
   for (int rank = 0; rank < messages.ranks; ++rank) {
-    online.stats.max = Math<float>::max(online.stats.max, from[rank * messages.length]);
+    const float max = from[rank * messages.length + kMaxRow * p.positions];
+    if (max > online.stats.max) leader = rank;
+    online.stats.max = Math<float>::max(online.stats.max, max);
   }
   for (int rank = 0; rank < messages.ranks; ++rank, from += messages.length) {
     Stats<float> part = no_stats<float>();
-    part.max = from[0];
-    FCE_UNROLL
-    for (int slot = 0; slot < kSlots<K>; ++slot)
-      part.sums.at[slot] = from[(1 + slot) * p.positions];
+    part.max = from[kMaxRow * p.positions];
+    // The whole row's excess leaves out only the term of the leader's maximum.
+    part.sums.at[kSum] = from[kExcessRow * p.positions] + (rank == leader ? 0.f : 1.f);
+    part.sums.at[kMass] = from[kMassRow * p.positions];
+    part.sums.at[kGap] = from[kGapRow * p.positions];
     rescale<K>(p, part, online.stats.max, kLowest);
     online.accumulate(part.sums);
   }
@@ -67,7 +71,7 @@ FCE_INLINE Totals<float> merge_ranks(const Problem& p, const Messages& messages,
   const Result<K, float> result = weighted(
       cross_entropy_result<K>(p, online.stats.max, sums[kSum], sums[kMass], sums[kGap]), label);
   write_result(p, position, result);
-  return {result.values[0], label.share()};
+  return {result.values[kLossRow], label.share()};
 }
 
 }  // namespace

@@ -54,6 +54,15 @@ template <class F>
 struct Element {
   F x, u;
   F soft_target;  // kGeneral: a, without the index target's share. Divergences: the teacher's u.
+  // Is added to e's exponent, and fuses with a multiplication there. -inf at an index target keeps
+  // it out of the sums of e: beside its term, those of a confident row's other classes would be
+  // rounded away, and they are the whole loss.
+  F omission = splat<F>(-0.f);
+
+  template <class Condition>
+  FCE_INLINE void omit_if(Condition is_target) {
+    omission = is_target ? splat<F>(-kInfinity) : F{};
+  }
 };
 
 // With -0, GCC stores vectors. With 0 it would clear the struct by a slow string instruction.
@@ -204,7 +213,7 @@ FCE_INLINE Sums<F> terms(const Problem& p, const Stats<F>& s, const Element<F>& 
   const F one = splat<F>(1.f), zero = splat<F>(-0.f), d = element.u - s.max;
   const F second = K == Kind::kGeneral ? element.soft_target : K == Kind::kToken ? zero : one;
   return shift<K>(p, Sums<F>{{one, second, zero, zero}}, d, element.soft_target - s.teacher_max,
-                  scaled_exp(p, d));
+                  Math<F>::exp2(d * p.gain_log2e + element.omission));
 }
 
 template <Kind K, class F>
@@ -250,8 +259,8 @@ FCE_INLINE void merge_argmax(Stats<F>& s, F argmax_value, Int<F> index) {
 }
 
 // Statistics under construction, whose error does not grow with the number of classes.
-// - The sums are compensated (Kahan): behind a confident prediction, thousands of terms are each
-//   too small to change the sum, yet together they are the whole loss.
+// - The sums are compensated (Kahan): behind a likely class, thousands of terms are each too small
+//   to change the sum, yet together they count.
 // - The maxima trail the peaks by up to one nat. Each rescaling rounds the sums, and logits that
 //   rise slowly would otherwise take thousands; this way, each also shrinks the earlier errors.
 template <Kind K, class F>

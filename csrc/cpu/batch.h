@@ -40,7 +40,9 @@ struct Positions {
   const Place place;
   Label<Vec> labels[kMaxGroups];
 
-  FCE_INLINE Positions(const Problem& p, Batch batch) : p(p), batch(batch), place(p, batch.first) {
+  FCE_INLINE Positions(const Problem& shared, Batch batch)
+      : p(shared), batch(batch), place(shared, batch.first) {
+    const Problem p = shared;  // which no store can change, as in kernels.cpp
     labels[(batch.count - 1) / kLanes] = {IntVec{}, IntVec{} - 1, Vec{}, Vec{}};
     for (int i = 0; i < batch.count; ++i) {
       const Label<float> label = read_label<K>(p, batch.first + i);
@@ -56,16 +58,18 @@ struct Positions {
     return kReadsIgnored<K> || lane<int>(labels[unsigned(i) / kLanes].kept, i);
   }
 
+  FCE_INLINE int column(int i) { return lane<int>(labels[unsigned(i) / kLanes].column, i); }
+
   // Writes the saved statistics and the values.
   Totals<double> finalize_all(const OnlineSoftmax<K, Vec>* online) {
+    const Problem p = this->p;
     const int groups = (batch.count + kLanes - 1) / kLanes;
     Vec target_logit[kMaxGroups];
     target_logit[groups - 1] = Vec{};
     const T* logits = place.in<T>(p.logits);
     for (int i = 0; i < batch.count; ++i, logits += p.logits.inner_stride) {
-      const int column = lane<int>(labels[unsigned(i) / kLanes].column, i);
       lane<float>(target_logit[unsigned(i) / kLanes], i) =
-          column >= 0 ? load_one(logits + column * p.logits.class_stride) : 0.f;
+          column(i) >= 0 ? load_one(logits + column(i) * p.logits.class_stride) : 0.f;
     }
     Totals<Vec> totals = {};
     for (int g = 0; g < groups; ++g) {
@@ -81,7 +85,7 @@ struct Positions {
       for (int i = 0; K == Kind::kToken && i < count; ++i) {
         p.prediction[first + i] = online[g].stats.argmax[i];
       }
-      totals.loss += result.values[0];
+      totals.loss += result.values[kLossRow];
       totals.weight += labels[g].share();
     }
     return {sum_of_lanes(totals.loss), sum_of_lanes(totals.weight)};

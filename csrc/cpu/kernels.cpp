@@ -19,9 +19,12 @@ template <Kind K, class T>
 [[gnu::noinline]] void compute_stats(const Problem& shared, int64_t position, int segment,
                                      Partial* out) {
   const Problem p = shared;
-  if (!kReadsIgnored<K> && read_target(p, position) == p.ignore_index) return;
+  const int64_t target = read_target(p, position);
+  if (!kReadsIgnored<K> && target == p.ignore_index) return;
+  const int omitted = target_column<K>(p, target);
   const int begin = segment * kSegment, end = at_most(begin + kSegment, p.classes);
-  const Stats<float> stats = Row<K, T>(p, Place(p, position)).compute_stats(position, begin, end);
+  const Stats<float> stats =
+      Row<K, T>(p, Place(p, position)).compute_stats(position, begin, end, omitted);
   std::memcpy(out, &stats, sizeof stats);
 }
 
@@ -91,13 +94,14 @@ Totals<double> forward(const Problem& shared, Batch batch, const Partial* partia
     new (online + first / kLanes) OnlineSoftmax<K, Vec>{initial_stats<K, Vec>(p, read)};
   }
 
+  // Gather each position's statistics into its lane, by the loop that suits the layout.
   Place place = positions.place;
   if (!classes_are_adjacent(p)) {
-    Planes<K, T>(p, place).compute_stats(batch.count, online);
+    Planes<K, T>(p, place).compute_stats(batch.count, positions.labels, online);
   } else if (has_short_rows<K>(p)) {
     for (int g = 0; g * kLanes < batch.count; ++g, place.inner += kLanes) {
       const int rows = batch.count - g * kLanes;
-      short_row_stats<K, T>(p, place, rows, positions.labels[g].kept, online[g].stats);
+      short_row_stats<K, T>(p, place, rows, positions.labels[g], online[g].stats);
     }
   } else {
     for (int i = 0; i < batch.count; ++i, ++place.inner) {
@@ -106,14 +110,16 @@ Totals<double> forward(const Problem& shared, Batch batch, const Partial* partia
       Stats<Vec>& group = online[unsigned(i) / kLanes].stats;
       if (K == Kind::kPlain && scratch) {
         const Exponentials kept = exponentials_in(scratch, i, p.classes, place.in<T>(p.gradient));
-        set_lane<K>(group, i, row.compute_stats_and_keep(kept));
+        set_lane<K>(group, i, row.compute_stats_and_keep(positions.column(i), kept));
       } else if (!kIsCrossEntropy<K> || p.classes > kSegment) {
         set_lane<K>(group, i, merge_segments<K, T>(shared, batch, i, partials));
       } else {  // a second copy of the loop, to save a call in the losses where that would show
-        set_lane<K>(group, i, row.compute_stats(batch.first + i, 0, p.classes));
+        set_lane<K>(group, i,
+                    row.compute_stats(batch.first + i, 0, p.classes, positions.column(i)));
       }
     }
   }
+  // Turn them into results, and in two-pass mode write the gradient while the rows are in cache.
   const Totals<double> totals = positions.finalize_all(online);
   if (kIsCrossEntropy<K> && p.gradient.data) write_gradient(positions, 0, p.classes, scratch);
   return totals;

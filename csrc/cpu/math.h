@@ -70,15 +70,10 @@ struct Math<Vec> {
     }
   }
 
-  // For positive normal numbers, as is the next.
+  // For positive normal numbers.
   static FCE_INLINE Split<Vec> split(Vec x) {
     const IntVec exponent = (IntVec(x) - kSqrtHalfBits) >> 23;
     return {Vec(Bits(x) - (Bits(exponent) << 23)), __builtin_convertvector(exponent, Vec)};
-  }
-
-  static FCE_INLINE Vec log(Vec x) {
-    const Split<Vec> parts = split(x);
-    return Logarithm<Vec>{parts.exponent, log1p_small(parts.mantissa - 1.f)}.value();
   }
 
  private:
@@ -101,7 +96,12 @@ struct Math<float> {
   static FCE_INLINE float max(float a, float b) { return b > a ? b : a; }
   static FCE_INLINE float abs(float x) { return __builtin_fabsf(x); }
   static FCE_INLINE float exp2(float t) { return Math<Vec>::exp2(splat<Vec>(t))[0]; }
-  static FCE_INLINE float log(float x) { return Math<Vec>::log(splat<Vec>(x))[0]; }
+  static FCE_INLINE float divide(float a, float b) { return a / b; }
+
+  static FCE_INLINE Split<float> split(float x) {
+    const Split<Vec> parts = Math<Vec>::split(splat<Vec>(x));
+    return {parts.mantissa[0], parts.exponent[0]};
+  }
 };
 
 FCE_INLINE Vec max_of_lanes(Vec v) {

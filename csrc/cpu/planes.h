@@ -40,22 +40,27 @@ struct Planes {
   }
 
   template <int N>
-  FCE_INLINE void add_tile(int column, int positions, OnlineSoftmax<K, Vec>* online) const {
+  FCE_INLINE void add_tile(int column, int positions, const Label<Vec>* labels,
+                           OnlineSoftmax<K, Vec>* online) const {
     for_each_vector(positions, [&](int group, int offset, int count) FCE_LAMBDA {
       Element<Vec> tile[N];
       FCE_UNROLL
-      for (int i = 0; i < N; ++i) tile[i] = element(column + i, offset, count);
+      for (int i = 0; i < N; ++i) {
+        tile[i] = element(column + i, offset, count);
+        if constexpr (!kHasTeacher<K>) tile[i].omit_if(labels[group].column == column + i);
+      }
       online[group].add_elements(p, tile, column);
     });
   }
 
-  FCE_INLINE void compute_stats(int positions, OnlineSoftmax<K, Vec>* online) const {
+  FCE_INLINE void compute_stats(int positions, const Label<Vec>* labels,
+                                OnlineSoftmax<K, Vec>* online) const {
     int column = 0;
     // A mixture has no rescaling for a tile to share.
     for (; kFindsMax<K> && column + kTile <= p.classes; column += kTile) {
-      add_tile<kTile>(column, positions, online);
+      add_tile<kTile>(column, positions, labels, online);
     }
-    for (; column < p.classes; ++column) add_tile<1>(column, positions, online);
+    for (; column < p.classes; ++column) add_tile<1>(column, positions, labels, online);
     for (int group = 0; group * kLanes < positions; ++group) online[group].finish(p);
   }
 

@@ -13,6 +13,21 @@ struct Exponentials {
   const char* gradient;  // fetched meanwhile, so that the second pass finds it in cache
 };
 
+// Zeros around one -inf. A window on them holds the omissions of a run of columns, so leaving the
+// target out takes neither a comparison nor a branch.
+struct Omissions {
+  static constexpr unsigned kLongestRun = kShortRowVectors * kLanes;
+  float at[2 * kLongestRun] = {};
+
+  constexpr Omissions() { at[kLongestRun] = -kInfinity; }
+
+  // For a target at this place in the run, or outside it.
+  FCE_INLINE const float* window(unsigned place) const {
+    return at + (place < kLongestRun ? kLongestRun - place : 0);
+  }
+};
+constexpr Omissions kOmissions;
+
 template <Kind K, class T>
 struct Row {
   // Vectors between checks of the maximum: as many as stay in registers.
@@ -38,7 +53,8 @@ struct Row {
     return out[0];
   }
 
-  // Whether full vectors come in load_pair's order, as they may where no column's number counts.
+  // Whether full vectors come in load_pair's order, as they may where columns' numbers seldom
+  // count.
   FCE_INLINE bool is_paired() const {
     constexpr bool kGains = kHasTeacher<K> && std::is_same_v<T, BFloat16>;
     return K == Kind::kPlain || (kGains && p.soft_target.dtype == p.logits.dtype);
@@ -58,6 +74,10 @@ struct Row {
     } else {
       for (int i = 0; i < 2; ++i) out[i] = element(column + i * kLanes, kLanes);
     }
+  }
+
+  static FCE_INLINE void omit(Element<Vec>& element, const float* omissions) {
+    if constexpr (!kHasTeacher<K>) element.omission = load(omissions);
   }
 
   template <int Count>
@@ -121,8 +141,8 @@ struct Row {
     return out;
   }
 
-  FCE_INLINE Stats<float> compute_stats(int64_t position, int begin, int end) const {
-    if constexpr (kFindsMax<K>) return scan<false>(begin, end, nullptr);
+  FCE_INLINE Stats<float> compute_stats(int64_t position, int begin, int end, int omitted) const {
+    if constexpr (kFindsMax<K>) return scan<false>(begin, end, omitted, nullptr);
     else return sum_terms(position, begin, end);
   }
 
@@ -134,13 +154,14 @@ struct Row {
   }
 
   template <bool Keep>
-  FCE_INLINE Stats<float> scan(int begin, int end, Exponentials* kept) const {
+  FCE_INLINE Stats<float> scan(int begin, int end, int omitted, Exponentials* kept) const {
     OnlineSoftmax<K, Vec> online;
     Stats<Vec>& s = online.stats;
     const auto keep = [&](int column, const Sums<Vec>& sums) FCE_LAMBDA {
       if constexpr (Keep) store(kept->values + column, sums.at[kSum]);
     };
 
+    // Read the partial tile, and start all lanes from its maximum.
     const int lead = lead_of(end - begin);
     Element<Vec> first[kVectors];
     prefetch<kLanes>(begin);
@@ -161,19 +182,25 @@ struct Row {
     const auto catch_up = [&]() FCE_LAMBDA {
       online.raise_max(p, max_of_lanes(online.peak), max_of_lanes(online.teacher_peak));
     };
+    // Sum its terms.
+    const float* lead_omissions = kOmissions.window(omitted - begin);
     for_each_vector(lead, [&](int i, int offset, int count) FCE_LAMBDA {
+      omit(first[i], lead_omissions + offset);
       const Sums<Vec> sums = terms<K>(p, s, first[i]);
       keep(begin + offset, sums);
       add<K>(s.sums, first_terms(sums, count));
     });
     if constexpr (Keep) *kept->maxima++ = s.max[0];
 
-    for (int column = begin + lead; column < end; column += kTile) {
+    const unsigned after_lead = omitted - (begin + lead);
+    unsigned target_place = is_paired() ? place_in_pairs<T>(after_lead) : after_lead;
+    for (int column = begin + lead; column < end; column += kTile, target_place -= kTile) {
       prefetch<kTile>(column);
       FCE_UNROLL
       for (size_t byte = 0; Keep && byte < kTile * sizeof(T); byte += 64) {
         __builtin_prefetch(kept->gradient + column * sizeof(T) + byte, 1, 2);
       }
+      // Read a whole tile into registers.
       Element<Vec> tile[kVectors];
       FCE_UNROLL
       for (int i = 0; i < kVectors; ++i) {
@@ -183,10 +210,14 @@ struct Row {
           track_argmax(s, tile[i].x, lane_numbers() + (column + i * kLanes));
         }
       }
+      // Raise the maximum if the tile has left it too far behind.
       if (__builtin_expect(exceeds(online, p.max_lag, p.teacher_max_lag), 0)) catch_up();
+      // Sum the tile's terms, and add that to the compensated sums.
+      const float* omissions = kOmissions.window(target_place);
       Sums<Vec> total;
       FCE_UNROLL
       for (int i = 0; i < kVectors; ++i) {
+        omit(tile[i], omissions + i * kLanes);
         const Sums<Vec> sums = terms<K>(p, s, tile[i]);
         keep(column + i * kLanes, sums);
         if (i == 0) total = sums;
@@ -195,14 +226,16 @@ struct Row {
       online.accumulate(total);
       if constexpr (Keep) *kept->maxima++ = s.max[0];
     }
+    // Move to the true maximum, and add up the lanes.
     if (exceeds(online, 0.f, 0.f)) catch_up();
     return sum_lanes(s);
   }
 
-  FCE_INLINE Stats<float> compute_stats_and_keep(Exponentials kept) const {
+  FCE_INLINE Stats<float> compute_stats_and_keep(int omitted, Exponentials kept) const {
     OnlineSoftmax<K, float> online;
     for (int begin = 0;; begin += kSegment) {
-      const Stats<float> part = scan<true>(begin, at_most(begin + kSegment, p.classes), &kept);
+      const Stats<float> part =
+          scan<true>(begin, at_most(begin + kSegment, p.classes), omitted, &kept);
       if (p.classes <= kSegment) return part;
       online.merge(p, part);
       if (begin + kSegment >= p.classes) return online.stats;
@@ -317,6 +350,7 @@ FCE_INLINE Coefficients<Vec> broadcast_lane(Coefficients<Vec>& group, int i) {
           all(group.teacher_max),
           factor(group.of_exp),
           all(group.of_target),
+          all(group.of_target_low),
           factor(group.of_soft_target),
           factor(group.of_log),
           all(group.log2_sum_ratio)};

@@ -17,21 +17,24 @@ FCE_INLINE bool has_short_rows(const Problem& p) {
 
 // Fills one lane of `s` for each of `rows` rows from `place`.
 template <Kind K, class T>
-FCE_INLINE void short_row_stats(const Problem& p, Place place, int rows, IntVec kept,
+FCE_INLINE void short_row_stats(const Problem& p, Place place, int rows, Label<Vec>& labels,
                                 Stats<Vec>& s) {
   // Calls use(element, live) along row i, where live(v, fill) replaces the lanes past the row's
   // end.
   const auto for_each_element = [&](int i, auto use) FCE_LAMBDA {
-    if (i >= rows || !lane<int>(kept, i)) return;
+    if (i >= rows || !lane<int>(labels.kept, i)) return;
     Place at = place;
     at.inner += i;
     const Row<K, T> row(p, at);
+    const float* omissions = kOmissions.window(lane<int>(labels.column, i));
     for_each_vector(p.classes, [&](int, int column, int count) FCE_LAMBDA {
-      use(row.element(column, count),
-          [&](Vec v, float fill) FCE_LAMBDA { return first_lanes(v, count, fill); });
+      Element<Vec> element = row.element(column, count);
+      row.omit(element, omissions + column);
+      use(element, [&](Vec v, float fill) FCE_LAMBDA { return first_lanes(v, count, fill); });
     });
   };
 
+  // Find each row's maximum, lane by lane, and then across the lanes of all rows at once.
   const auto larger = [](Vec a, Vec b) { return Math<Vec>::max(a, b); };
   Vec maxima[kLanes], teacher_maxima[kLanes];
   for (int i = 0; i < kLanes; ++i) {
@@ -46,6 +49,7 @@ FCE_INLINE void short_row_stats(const Problem& p, Place place, int rows, IntVec 
   s.max = across_each(maxima, larger);
   if constexpr (K == Kind::kDivergence) s.teacher_max = across_each(teacher_maxima, larger);
 
+  // Read the rows again, and sum their terms in the same way.
   Vec sums[kSlots<K>][kLanes];
   for (int i = 0; i < kLanes; ++i) {
     const Stats<Vec> row = {splat<Vec>(lane<float>(s.max, i)),

@@ -164,6 +164,14 @@ FCE_INLINE void load_pair(const T* from, Vec* to) {
   }
 }
 
+// Where load_pair puts an element of a run of pairs, counting through the vectors' lanes.
+template <class T>
+FCE_INLINE unsigned place_in_pairs(unsigned element) {
+  if constexpr (!std::is_same_v<T, BFloat16>) return element;
+  const unsigned within = element % (2 * kLanes);
+  return element - within + within % 2 * kLanes + within / 2;
+}
+
 // Undoes load_pair. A NaN must have its low 16 bits clear, or rounding could carry out of it.
 template <class T>
 FCE_INLINE void store_pair(T* to, Vec first, Vec second) {

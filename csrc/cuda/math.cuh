@@ -15,7 +15,6 @@ struct Math<float> {
   static FCE_INLINE float abs(float x) { return fabsf(x); }
   static FCE_INLINE float divide(float a, float b) { return a * cuda::fast_reciprocal(b); }
   static FCE_INLINE float exp2(float x) { return cuda::fast_exp2(x); }
-  static FCE_INLINE float log(float x) { return logf(x); }
 
   static FCE_INLINE Ratio<float> exp2_ratio(float t) {
     const float value = exp2(t), x = t * kLn2;

@@ -105,6 +105,8 @@ struct Position {
   FCE_INLINE bool is_read() const { return kReadsIgnored<K> ? exists : target != p.ignore_index; }
   FCE_INLINE bool is_leader() const { return exists && lane == 0; }
 
+  FCE_INLINE int column() const { return target_column<K>(p, target); }
+
   FCE_INLINE Stats<float> start() const {
     return initial_stats<K, float>(p, [&](const float* row) { return exists ? row[index] : 1.f; });
   }
@@ -145,7 +147,7 @@ struct Position {
       }
       write_result(p, index, result);
       if (K == Kind::kToken) p.prediction[index] = prediction;
-      totals = {result.values[0], label.share()};
+      totals = {result.values[kLossRow], label.share()};
     }
     if (K == Kind::kToken || !p.total) return;
     if (group <= kWarp) totals = sum_block(totals);

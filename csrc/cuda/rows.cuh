@@ -40,19 +40,27 @@ class Row {
 
   FCE_INLINE Classes<T> logits() const { return {logits_, 1}; }
 
-  FCE_INLINE Stats<float> compute_stats(const Stats<float>& start) const {
+  FCE_INLINE Stats<float> compute_stats(const Stats<float>& start, int omitted) const {
     OnlineSoftmax<K, float> online = {start};
     for (int first = lane_; first < vectors_; first += kInFlight * group_) {
       for_each_vector<false>(first, [&](int vector, uint4 raw) {
         if (P == Pass::kTwoPass && vector < stashed_) stash_[vector] = raw;
+        const int column = column_of(vector);
         Element<float> elements[V];
-        read_vector(raw, column_of(vector), elements);
-        online.add_elements(p_, elements, column_of(vector));
+        read_vector(raw, column, elements);
+        // The target's vector has a copy of the code, so that the others pay nothing for it.
+        if (!kHasTeacher<K> && __builtin_expect(unsigned(omitted - column) < V, 0)) {
+          FCE_UNROLL
+          for (int i = 0; i < V; ++i) elements[i].omit_if(omitted - column == i);
+          return online.add_elements(p_, elements, column);
+        }
+        online.add_elements(p_, elements, column);
       });
     }
     for_each_single([&](int column) {
       Element<float> single[1];
       read_single(column, single);
+      if constexpr (!kHasTeacher<K>) single[0].omit_if(column == omitted);
       online.add_elements(p_, single, column);
     });
     return online.finish(p_);
@@ -216,22 +224,28 @@ class Row {
 template <Kind K, class T, Pass P, bool Alone>
 FCE_KERNEL(max_row_threads(Alone), 1)
 rows_kernel(const Problem p, const Shape shape, Workspace workspace) {
+  // Two-pass mode has left backward nothing to do, if the upstream gradient is the one expected.
   if (P == Pass::kBackward && gradient_is_written(p)) return;
+  // Find this thread's row, read its target, and cut the row into head, vectors and tail.
   const Position<K, T> position(p, shape.group_shift);
   const Row<K, T, P, Alone> row(position, shape);
   if constexpr (P == Pass::kBackward) {
     if (position.exists) row.write_gradient(position.saved_coefficients());
   } else {
+    // Each thread gathers the statistics of its own share of the row.
     Stats<float> stats = position.start();
-    if (position.is_read()) stats = row.compute_stats(stats);
-    // These loads are under way while the group meets.
+    if (position.is_read()) stats = row.compute_stats(stats, position.column());
+    // Start the few loads that the result needs, so that the merge hides their latency.
     const Label<float> label = position.label();
     const T target_logit = position.logit_at_target(label, row.logits());
     const auto upstream = P == Pass::kTwoPass ? position.upstream() : Upstream<K, float>{};
+    // Merge the threads' statistics. A slice of a row stops here, and merge_slices goes on.
     stats = merge_group<K>(p, stats, shape.group);
     if (P == Pass::kForward && shape.slices > 1) return position.write_slice(stats, workspace);
+    // Every thread works out the result, and the first writes it.
     const Result<K, float> result = finalize<K>(p, stats, label, widen(target_logit));
     position.write(result, label, stats.argmax, shape.group, workspace);
+    // The second pass reads the row from shared memory or the L2 cache.
     if (P == Pass::kTwoPass && position.exists) {
       row.write_gradient(gradient_coefficients<K>(p, result.saved, label, upstream));
     }

@@ -53,11 +53,13 @@ struct Walk {
     }
   }
 
-  FCE_INLINE Stats<float> compute_stats(const Stats<float>& start) const {
+  FCE_INLINE Stats<float> compute_stats(const Stats<float>& start, int omitted) const {
     OnlineSoftmax<K, float> online = {start};
     for_each_tile([&](int column, int count) {
       Element<float> tile[kTile];
       read(column, count, tile);
+      FCE_UNROLL
+      for (int i = 0; !kHasTeacher<K> && i < kTile; ++i) tile[i].omit_if(omitted - column == i);
       online.add_elements(p, tile, column, count);
     });
     return online.finish(p);
@@ -84,6 +86,7 @@ walks_kernel(const Problem p, const Shape shape, Workspace workspace) {
   if (P == Pass::kBackward && gradient_is_written(p)) return;
   const Position<K, T> position(p, 0);
   Classes<T> logits = position.classes_in(p.logits);
+  // The block copies its logits to shared memory, if that widens the loads.
   if (shape.staged) {
     Stage<T>(p, p.logits, 0).load();
     sync_block();
@@ -91,12 +94,14 @@ walks_kernel(const Problem p, const Shape shape, Workspace workspace) {
   }
   const Walk<K, T> walk = {p, logits, position.place.offset(p.soft_target), slice_of<P>(p, shape)};
 
+  // Get the gradient's coefficients from the saved statistics, or from a first walk, which also
+  // gives the result.
   Coefficients<float> coeffs;
   if constexpr (P == Pass::kBackward) {
     coeffs = position.saved_coefficients();
   } else {
     Stats<float> stats = position.start();
-    if (position.is_read()) stats = walk.compute_stats(stats);
+    if (position.is_read()) stats = walk.compute_stats(stats, position.column());
     if (P == Pass::kForward && shape.slices > 1) return position.write_slice(stats, workspace);
     const Label<float> label = position.label();
     const T target_logit = position.logit_at_target(label, logits);
@@ -108,6 +113,7 @@ walks_kernel(const Problem p, const Shape shape, Workspace workspace) {
     }
   }
 
+  // Walk again to write the gradient, and copy it out if it was staged.
   if constexpr (P != Pass::kForward) {
     const Classes<T> gradient = shape.staged
                                     ? Stage<T>::own_classes(p, p.gradient, shape.gradient_stage)

@@ -95,14 +95,14 @@ def _row_max(u: Tensor) -> Tensor:
     return u.amax(-1, keepdim=True).clamp_(min=torch.finfo(u.dtype).min)
 
 
-def _log_of_sum(total: Tensor) -> Tensor:
-    """A row of only -inf has a sum of 0, and no distribution."""
-    return torch.where(total > 0, total, torch.nan).log()
+def log_of_sum(excess: Tensor) -> Tensor:
+    """Of 1 + excess. A row of only -inf has a sum of 0, and no distribution."""
+    return torch.where(excess > -1, excess, torch.nan).log1p()
 
 
 def _loss(stats: Tensor, options: Options) -> Tensor:
-    top, total, mass, gap = stats
-    gain, log_sum = gain_of(options), _log_of_sum(total)
+    top, excess, mass, gap = stats
+    gain, log_sum = gain_of(options), log_of_sum(excess)
     loss = mass * log_sum + gain * gap
     return loss + options.z_loss * (gain * top + log_sum).square() if options.z_loss else loss
 
@@ -140,7 +140,7 @@ def _sides(inputs: Inputs, options: Options, at: Block, dtype: torch.dtype) -> t
         top = _row_max(u)
         d = torch.sub(u, top, out=scratch)
         total = d.mul_(softcap or scale).exp().sum(-1, keepdim=True)
-        return _Side(top, total, d.sub_(_log_of_sum(total)))
+        return _Side(top, total, d.sub_(log_of_sum(total - 1)))
 
     assert inputs.soft_target is not None
     student = side(inputs.logits, options.logit_scale, options.softcap)
@@ -168,9 +168,10 @@ def forward(inputs: Inputs, options: Options, out: Results, upstream: Tensor | N
             inputs.target, options.ignore_index, options.total_classes or logits.shape[-1]
         )
     labels = _read_labels(inputs, options, dtype)
-    top, total, mass, gap = out.stats.zero_().view(4, *labels.kept.shape)
+    top, excess, mass, gap = out.stats.zero_().view(4, *labels.kept.shape)
     at_target, token = torch.empty_like(top), options.task == TOKEN_STATS
     entropy_sum = mass  # the row that token statistics keep there
+    minus_one = torch.full_like(top, -1)
     for at, x, scratch in _walk(logits, dtype):
         u = _read(x, options.logit_scale, options.softcap, scratch)
         top[at] = row_max = _row_max(u)
@@ -180,14 +181,15 @@ def forward(inputs: Inputs, options: Options, out: Results, upstream: Tensor | N
             mass[at], gap[at] = a.sum(-1, keepdim=True), -(a * d).sum(-1, keepdim=True)
         finite = d.clamp(min=torch.finfo(dtype).min) if token else None
         e = _exp_(d, gain)
-        total[at] = e.sum(-1, keepdim=True)
         if finite is not None:
             entropy_sum[at] = -finite.mul_(e).sum(-1, keepdim=True)
+        # Taking the 1 from the target's term, before the sum, leaves just the others' if it leads.
+        excess[at] = e.scatter_add_(-1, labels.column[at], minus_one[at]).sum(-1, keepdim=True)
 
     if out.prediction is not None:
-        log_sum = _log_of_sum(total)
+        log_sum = log_of_sum(excess)
         log_prob = torch.where(labels.kept, gain * at_target - log_sum, 0)
-        fields = (log_prob, log_sum + gain * entropy_sum / total, gain * top + log_sum)
+        fields = (log_prob, log_sum + gain * entropy_sum / (1 + excess), gain * top + log_sum)
         out.value.copy_(torch.stack(fields).view(3, -1))
         out.prediction.copy_(logits.argmax(-1).reshape(-1))
         return
@@ -209,6 +211,17 @@ def _divergence_gradient(
     return r.add_(from_mixture).mul_(s.log_p.exp_()).mul_(-share)
 
 
+def _softmax_and_target(own: Tensor, others: Tensor, excess: Tensor) -> tuple[Tensor, ...]:
+    """The factor of e, and two parts to add in the target's column in turn.
+
+    At a confident target, that factor and `own` nearly cancel. So where they are close, `own` is
+    split in two: the factor itself, which cancels exactly, and their difference.
+    """
+    of_exp, difference = (own + others) / (1 + excess), (others - own * excess) / (1 + excess)
+    close = difference.abs() < 0.5 * own.abs()
+    return of_exp, -torch.where(close, of_exp, own), torch.where(close, difference, 0)
+
+
 def backward(
     inputs: Inputs,
     options: Options,
@@ -222,19 +235,23 @@ def backward(
     dtype, gain, task = stats.dtype, gain_of(options), options.task
     labels = _read_labels(inputs, options, dtype)
     shape, active = labels.kept.shape, labels.kept
-    top, total, third, *_ = stats.view(-1, *shape)
+    # The third row is the mass, the entropy sum, or the student's divergence from the mixture.
+    top, excess, third, *_ = stats.view(-1, *shape)
     g = upstream * options.logit_scale / (1 if inputs.denominator is None else inputs.denominator)
     if task == TOKEN_STATS:
         of_log_prob, of_entropy, of_logsumexp = g.view(3, *shape)
         active = active | (of_entropy != 0) | (of_logsumexp != 0)
-        g, of_entropy = torch.where(labels.kept, -of_log_prob, 0), -gain * of_entropy / total
-        of_exp = (g * labels.mass + of_logsumexp + of_entropy * third) / total
+        g = torch.where(labels.kept, -of_log_prob, 0)
+        of_entropy = -gain * of_entropy / (1 + excess)
+        others = of_logsumexp + of_entropy * third
     else:
         g = g.view(shape) if g.dim() else g.expand(shape)
-        g = g if inputs.sample_weight is None else g * inputs.sample_weight.view(shape)
-        z_term = 2 * options.z_loss * (gain * top + _log_of_sum(total)) if options.z_loss else 0
-        of_exp = g * (third + z_term) / total
-    of_target = -g * labels.mass
+        if (factors := inputs.sample_weight) is not None:
+            # If every sample weight is 0, so is the mean's divisor, and g is infinite.
+            g = torch.where(factors.view(shape) != 0, g * factors.view(shape), 0)
+        z_term = 2 * options.z_loss * (gain * top + log_of_sum(excess)) if options.z_loss else 0
+        others = g * (third - labels.mass + z_term)
+    of_exp, *of_target = _softmax_and_target(g * labels.mass, others, excess)
 
     # A divergence reads the logits again, and the gradient may lie over them.
     direct = gradient.dtype == dtype and task != DIVERGENCE
@@ -254,7 +271,8 @@ def backward(
             if (a := _dense_mass(inputs, options, at, out)) is not None:
                 out.addcmul_(a, g[at], value=-1)
         if task != DIVERGENCE and inputs.target is not None:
-            out.scatter_add_(-1, labels.column[at], of_target[at])
+            for part in of_target:
+                out.scatter_add_(-1, labels.column[at], part[at])
         gradient[at] = out if slope is None else out.mul_(slope)  # free, if it is there already
     if policy_for(gradient.device).asynchronous:
         gradient.masked_fill_(~active, 0)
@@ -275,9 +293,11 @@ def merge(inputs: Inputs, options: Options, out: Results) -> None:
     if messages.shape[1] > out.stats.numel():
         assert_ranks_agree(messages)
         messages = messages[:, header_length(messages.dtype) :]
-    tops, totals, masses, gaps = messages.unflatten(1, out.stats.shape).unbind(1)
-    top = tops.amax(0)
+    tops, excesses, masses, gaps = messages.unflatten(1, out.stats.shape).unbind(1)
+    top, leader = tops.max(0)
     d = (tops - top).clamp(min=torch.finfo(top.dtype).min)
-    total = (totals * (gain_of(options) * d).exp()).sum(0)
-    torch.stack([top, total, masses.sum(0), (gaps - masses * d).sum(0)], out=out.stats)
+    # The whole row's excess leaves out only the term of the leader's maximum.
+    peaks = torch.ones_like(tops).scatter_(0, leader[None], 0)
+    excess = ((excesses + peaks) * (gain_of(options) * d).exp()).sum(0)
+    torch.stack([top, excess, masses.sum(0), (gaps - masses * d).sum(0)], out=out.stats)
     _write_losses(_loss(out.stats, options), inputs, options, out)

@@ -27,13 +27,19 @@ def _transform(x: Tensor, logit_scale: float, softcap: float) -> Tensor:
     return x if logit_scale == 1.0 else x * logit_scale
 
 
+def _target_weights(target: Tensor, weight: Tensor, ignore_index: int) -> Tensor:
+    """0 at an ignored position. A bad target is left for the loss to report."""
+    weights = weight.index_select(0, target.flatten().clamp(0, weight.shape[0] - 1))
+    return torch.where(target != ignore_index, weights.view(target.shape), 0.0)
+
+
 def mean_divisor(
     target: Tensor, weight: Tensor | None, sample_weight: Tensor | None, ignore_index: int
 ) -> Tensor:
-    """For int64 targets. A bad target is left for the loss to report."""
+    """For int64 targets."""
     kept, shares = (target != ignore_index).flatten(), sample_weight
     if weight is not None:
-        weights = weight.index_select(0, target.flatten().clamp(0, weight.shape[0] - 1))
+        weights = _target_weights(target, weight, ignore_index).flatten()
         shares = weights if shares is None else weights * shares.flatten()
     return kept.sum() if shares is None else torch.where(kept, shares.flatten(), 0.0).sum()
 
@@ -42,6 +48,26 @@ def reduce(losses: Tensor, reduction: str, divisor: Tensor | None) -> Tensor:
     if reduction == "none":
         return losses
     return losses.sum() if divisor is None else losses.sum() / divisor
+
+
+def _index_cross_entropy(z: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+    """torch's loss, but with all its digits on confident rows, and so too its derivatives.
+
+    A leading target is lowered to the level of the runner-up, where torch's loss is accurate. The
+    other classes' odds against it are expm1 of that loss, and lowering only multiplied them.
+    """
+    column = target.clamp(0, z.shape[1] - 1).unsqueeze(1)  # torch's loss reports a bad target
+    own = z.detach().gather(1, column)
+    runner_up = z.detach().scatter(1, column, -math.inf).amax(1, keepdim=True)
+    # Beyond a lead of 750 the odds underflow, even in float64.
+    step = (own - runner_up).nan_to_num(0.0).clamp(0.0, 750.0)
+    loss = stock_cross_entropy(
+        z.scatter_add(1, column, -step), target, ignore_index=ignore_index, reduction="none"
+    )
+    lowered_by = (own - (own - step)).squeeze(1)  # as it was rounded
+    leads = lowered_by > 0
+    odds = torch.where(leads, loss, 0.0).expm1() * torch.where(leads, -lowered_by, 0.0).exp()
+    return torch.where(leads, odds.log1p(), loss)
 
 
 def cross_entropy(
@@ -68,14 +94,21 @@ def cross_entropy(
     if not soft:
         x = torch.where(kept.unsqueeze(1), x, 0.0)
     z = _transform(x, options.logit_scale, options.softcap)
-    loss = stock_cross_entropy(
-        z,
-        target,
-        weight,
-        ignore_index=ignore_index,
-        reduction="none",
-        label_smoothing=options.label_smoothing,
-    )
+    if soft or options.label_smoothing > 0 or z.numel() == 0:
+        loss = stock_cross_entropy(
+            z,
+            target,
+            weight,
+            ignore_index=ignore_index,
+            reduction="none",
+            label_smoothing=options.label_smoothing,
+        )
+    else:
+        loss = _index_cross_entropy(z, target, ignore_index)
+        if weight is not None:
+            if weight.shape != z.shape[1:2]:
+                raise RuntimeError("weight must have one entry for each class")
+            loss = loss * _target_weights(target, weight, ignore_index)
     if options.z_loss != 0.0:
         # Not logsumexp, whose gradient is lost when the logits share a large offset.
         top = z.detach().amax(1, keepdim=True)
@@ -83,7 +116,8 @@ def cross_entropy(
         loss = loss + torch.where(kept, options.z_loss * logsumexp.square(), 0.0)
     if sample_weight is not None:
         sample_weight = torch.where(kept, sample_weight.detach().to(loss.dtype), 0.0)
-        loss = loss * sample_weight
+        # If every sample weight is 0, so is the mean's divisor, and its gradient is infinite.
+        loss = torch.where(sample_weight != 0, loss, loss.detach()) * sample_weight
 
     if reduction == "mean" and denominator is None:
         if soft:
@@ -102,7 +136,11 @@ def token_stats(logits: Tensor, target: Tensor, options: Options) -> Tensor:
     z = _transform(x, options.logit_scale, options.softcap)
     log_sum = (z - top).exp().sum(-1, keepdim=True).log()
     log_p = z - top - log_sum
-    entropy = -(log_p.exp() * log_p.masked_fill(log_p.isneginf(), 0.0)).sum(-1, keepdim=True)
+    # A class with most of the probability takes its digits from what the others have.
+    p, leads = log_p.exp(), log_p > -0.5
+    others = p.masked_fill(leads, 0.0).sum(-1, keepdim=True)
+    log_p = torch.where(leads, (-others.clamp(max=0.5)).log1p(), log_p)
+    entropy = -(p * log_p.masked_fill(log_p.isneginf(), 0.0)).sum(-1, keepdim=True)
     log_prob = torch.where(kept, log_p.gather(-1, torch.where(kept, target, 0)), 0.0)
     return torch.cat([log_prob, entropy, top + log_sum], -1).movedim(-1, 0)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._compat import replace
 from .._kernels import operators
 from .._kernels.arguments import Inputs, Options, Results, gain_of
+from .._kernels.blocks import log_of_sum
 from .._kernels.checks import check_targets
 from .._options import target_from_mask
 
@@ -51,10 +52,10 @@ def forward(backend: str, inputs: Inputs, options: Options) -> Results:
     assert target is not None
     check_targets(target, options.ignore_index, logits.shape[-1])
     found = operators.forward(backend, *_for_kernels(logits, target, options))
-    top, total = found.stats[0, :, None], found.stats[1, :, None]
+    top, excess = found.stats[0, :, None], found.stats[1, :, None]
     u = target_logits(logits, target, options).to(top.dtype).contiguous()
     u = _capped(backend, u, options) if options.softcap > 0 else u
-    log_prob = gain_of(options) * (u - top) - torch.where(total > 0, total, torch.nan).log()
+    log_prob = gain_of(options) * (u - top) - log_of_sum(excess)
     log_prob = torch.where(target != options.ignore_index, log_prob, 0)
     return replace(found, value=torch.cat([log_prob.T, found.value[1:]]))
 

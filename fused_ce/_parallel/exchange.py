@@ -95,7 +95,9 @@ def local_statistics(backend: str, inputs: Inputs, options: Options) -> Tensor:
             backend, Inputs(logits, target, weight=inputs.weight), options
         ).stats
     stats = logits.new_zeros(4, target.numel(), dtype=statistics_dtype(logits.dtype))
-    stats[0] = torch.finfo(stats.dtype).min
+    top, excess, *_ = stats
+    top.fill_(torch.finfo(stats.dtype).min)
+    excess.fill_(-1)
     return stats
 
 

@@ -62,3 +62,23 @@ def test_a_nan_at_a_kept_position_is_a_nan_loss_and_no_bad_target(backend):
     factors = torch.tensor([math.nan, 1, 1, 1], device=x.device)
     for target in (make_target(x), make_probabilities(x)):
         assert cross_entropy(x, target, sample_weight=factors).isnan()
+
+
+@pytest.mark.parametrize(
+    "keywords", [{}, {"expected_grad": 1.0}, {"label_smoothing": 0.1}], ids=str
+)
+def test_a_mean_of_only_zero_weights_is_like_one_that_is_all_ignored(backend, keywords):
+    x = make_logits((5, 37), device=backend.device).requires_grad_()
+    loss = cross_entropy(x, make_target(x), sample_weight=x.new_zeros(5), **keywords)
+    assert loss.isnan()
+    assert not torch.autograd.grad(loss, x)[0].any()
+
+
+def test_class_weights_of_only_zero_give_what_torch_gives(backend):
+    x = make_logits((5, 37), device=backend.device).requires_grad_()
+    ours, stock = (
+        torch.autograd.grad(function(x, make_target(x), x.new_zeros(37)), x)[0]
+        for function in (cross_entropy, torch.nn.functional.cross_entropy)
+    )
+    assert stock.isnan().any()
+    torch.testing.assert_close(ours, stock, equal_nan=True)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..arguments import HEADER
-from .position import EXP_SUM, GAP, MASS, read_label, this_block, write_cross_entropy
+from .position import EXCESS, GAP, MASS, read_label, this_block, write_cross_entropy
 from .problem import Pointer, Problem, T
 from .statistics import LOWEST, shift
 
@@ -80,18 +80,21 @@ def merge(
         if tl.program_id(0) == 0:
             _assert_ranks_agree(p.logits.data.to(tl.pointer_type(tl.int64)), stride // 2, RANKS)
     top = tl.full(at.shape, LOWEST, tl.float32)
+    leader = tl.full(at.shape, 0, tl.int32)
     for rank in tl.static_range(RANKS):
-        top = tl.maximum(top, tl.load(at + rank * stride, exists))
-    exp_sum = tl.full(at.shape, 0.0, tl.float32)
-    mass, gap = exp_sum, exp_sum
-    for _ in tl.static_range(RANKS):
+        own_top = tl.load(at + rank * stride, exists)
+        top, leader = tl.maximum(top, own_top), tl.where(own_top > top, rank, leader)
+    excess = tl.full(at.shape, 0.0, tl.float32)
+    mass, gap = excess, excess
+    for rank in tl.static_range(RANKS):
         d = tl.load(at, exists) - top
         sums = (
-            tl.load(at + EXP_SUM * row, exists),
+            # The whole row's excess leaves out only the term of the leader's maximum.
+            tl.load(at + EXCESS * row, exists) + tl.where(leader == rank, 0.0, 1.0),
             tl.load(at + MASS * row, exists),
             tl.load(at + GAP * row, exists),
         )
         more_sum, more_mass, more_gap = shift(p, sums, d, d, KIND)
-        exp_sum, mass, gap = exp_sum + more_sum, mass + more_mass, gap + more_gap
+        excess, mass, gap = excess + more_sum, mass + more_mass, gap + more_gap
         at += stride
-    write_cross_entropy(p, block, read_label(p, block, KIND), top, (exp_sum, mass, gap))
+    write_cross_entropy(p, block, read_label(p, block, KIND), top, (excess, mass, gap))

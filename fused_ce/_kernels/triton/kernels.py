@@ -55,7 +55,8 @@ def statistics(p: Problem, KIND: tl.constexpr, TILE: tl.constexpr, READING: tl.c
     block = this_block(p, TILE)
     label = read_label(p, block, KIND)
     known = load_normalisers(p, block) if KIND.loss == JENSEN_SHANNON else None
-    stats = gather_stats(p, block, label.kept, known, KIND, TILE, READING)
+    stats = gather_stats(p, block, label, known, KIND, TILE, READING)
+    # A slice of a row stops at its statistics, and merge_slices goes on.
     if p.slices is None:
         finalize(p, block, label, stats, KIND)
     else:
@@ -87,10 +88,11 @@ def two_pass(
     """Cross-entropy and its gradient, while the row is in cache."""
     block = this_block(p, TILE)
     label = read_label(p, block, KIND)
-    stats = gather_stats(p, block, label.kept, None, KIND, TILE, READING)
-    exp_sum, mass = finalize_cross_entropy(p, block, label, stats, KIND)
-    coefficients = cross_entropy_coefficients(p, block, label, stats.max, exp_sum, mass)
-    # The gradient may overwrite logits that another thread has yet to read.
+    # The first pass gives the loss, and the gradient's coefficients.
+    stats = gather_stats(p, block, label, None, KIND, TILE, READING)
+    top, excess, mass = finalize_cross_entropy(p, block, label, stats, KIND)
+    coefficients = cross_entropy_coefficients(p, block, label, top, excess, mass)
+    # The second may overwrite logits that another thread has yet to read.
     tl.debug_barrier()
     write_gradient(p, block, coefficients, None, KIND, TILE, WRITING)
 

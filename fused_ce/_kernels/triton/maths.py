@@ -15,12 +15,6 @@ def decay(d: T, gain: T) -> T:
 
 
 @triton.jit
-def log_of_sum(total: T) -> T:
-    """A row of only -inf has a sum of 0, and no distribution."""
-    return tl.where(total > 0, tl.log(total), float("nan"))
-
-
-@triton.jit
 def tanh(x: T, scale: T, CAP: tl.constexpr) -> T:
     """Of scale * x. The fmas are explicit, so that every kernel rounds one logit alike."""
     e = tl.exp2(tl.abs(x) * (scale * (-2 * LOG2E)))
@@ -57,6 +51,13 @@ def log1p_parts(w: T, one_plus_w: T) -> Tuple:
     tail = 0.16482425 + f * (-0.14145663 + f * (0.1504627 + f * -0.13287693))
     series = 0.49999985 + f * (-0.3333334 + f * (0.25004157 + f * (-0.20002238 + f * tail)))
     return f + exponent.to(tl.float32) * (LN2 / 0x800000), f * f * series
+
+
+@triton.jit
+def log_of_sum(excess: T) -> T:
+    """Of 1 + excess. A row of only -inf has a sum of 0, and no distribution."""
+    coarse, deficit = log1p_parts(excess, 1 + excess)
+    return tl.where(excess > -1, coarse - deficit, float("nan"))
 
 
 @triton.jit

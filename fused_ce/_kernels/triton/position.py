@@ -16,14 +16,26 @@ from .problem import (
     T,
     Tuple,
 )
-from .statistics import LOWEST, Elements, Normalisers, Stats, limited_ratio, probabilities
+from .statistics import (
+    LOWEST,
+    Elements,
+    Normalisers,
+    Stats,
+    is_column,
+    limited_ratio,
+    merge_peak,
+    probabilities,
+    shift,
+)
 
 # The rows of Problem.stats, and of Problem.teacher_stats.
-MAX, EXP_SUM = tl.constexpr(0), tl.constexpr(1)
+MAX = tl.constexpr(0)
+EXP_SUM = EXCESS = tl.constexpr(1)  # a divergence saves its sum, and the others the sum less 1
 MASS, GAP = tl.constexpr(2), tl.constexpr(3)  # both with the index target's share
 ENTROPY_SUM = FROM_MIXTURE = tl.constexpr(2)
 # The rows of the values and of the upstream gradient, for token statistics.
 LOG_PROB, ENTROPY, LOGSUMEXP = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+LOSS = tl.constexpr(0)  # the only row of the others
 
 
 class Block(NamedTuple):
@@ -50,7 +62,7 @@ class Coefficients(NamedTuple):
     column: T
     max: T
     of_softmax: T  # multiplies e, or in a divergence the student's probability
-    of_target: T  # is subtracted in `column`
+    of_target: Tuple  # two parts, which are subtracted in `column` in turn
     of_rest: T  # multiplies a, e * d, or a divergence's other term
 
 
@@ -139,40 +151,63 @@ def _write_loss(p: Problem, block: Block, label: Label, loss: T) -> None:
 
 @triton.jit
 def write_cross_entropy(p: Problem, block: Block, label: Label, top: T, sums: Tuple) -> None:
-    """From the sums of a dense target, with the index target's share."""
-    exp_sum, mass, gap = sums
-    log_sum = log_of_sum(exp_sum)
+    """From the excess, and from the mass and the gap with the index target's share."""
+    excess, mass, gap = sums
+    log_sum = log_of_sum(excess)
     logsumexp = p.gain * top + log_sum
     loss = mass * log_sum + p.gain * gap
     loss += tl.where(p.z_loss != 0, p.z_loss * logsumexp * logsumexp, 0.0)
-    _store(p, p.stats, MAX, block, label.kept, (top, exp_sum, mass, gap))
+    _store(p, p.stats, MAX, block, label.kept, (top, excess, mass, gap))
     _write_loss(p, block, label, loss)
 
 
 @triton.jit
-def _target_gap(p: Problem, block: Block, label: Label, top: T, KIND: tl.constexpr) -> T:
+def _join_target(p: Problem, block: Block, label: Label, stats: Stats, KIND: tl.constexpr) -> Tuple:
+    """The whole row's statistics, with the excess as their first sum; and the target's gap.
+
+    At the maximum the target's term is exactly 1, so the excess is just the other classes' sum.
+    """
     at = p.logits.data + block.outer * p.logits.outer_stride + block.inner * p.logits.inner_stride
     here = label.column >= 0
-    u = tl.load(at + label.column.to(tl.int64) * p.logits.class_stride, here, other=0.0)
-    u = u.to(tl.float32)
-    if KIND.cap:
-        u = tanh(u, p.tanh_scale, KIND.cap)
-    return tl.where(here, label.mass * (top - u), 0.0)
+    x = tl.load(at + label.column.to(tl.int64) * p.logits.class_stride, here, other=0.0)
+    x = x.to(tl.float32)
+    u = tl.where(here, tanh(x, p.tanh_scale, KIND.cap) if KIND.cap else x, float("-inf"))
+    top, teacher_top, peak, peak_column, sums = stats
+    if KIND.dense:  # the loops left nothing out
+        exp_sum, mass, gap = sums
+        sums = exp_sum - 1, mass, gap
+    else:
+        top = tl.maximum(top, u)
+        sums = shift(p, sums, stats.max - top, teacher_top, KIND)
+        e = decay(u - top, p.gain)
+        if KIND.loss == TOKEN_STATS:
+            exp_sum, entropy_sum = sums
+            sums = exp_sum + (e - 1), entropy_sum - e * tl.maximum(u - top, LOWEST)
+            # The loops find a NaN by its term.
+            is_nan = x != x
+            key = tl.where(is_nan, float("inf"), float("-inf"))
+            peak, peak_column = merge_peak(stats, key, tl.where(is_nan, label.column, peak_column))
+        else:
+            (exp_sum,) = sums
+            sums = (exp_sum + (e - 1),)
+    target_gap = tl.where(here, label.mass * (top - u), 0.0)
+    return Stats(top, teacher_top, peak, peak_column, sums), target_gap
 
 
 @triton.jit
 def finalize_cross_entropy(
     p: Problem, block: Block, label: Label, stats: Stats, KIND: tl.constexpr
 ) -> Tuple:
-    """Returns what the gradient needs besides the maximum: the sum and the mass."""
-    mass, gap = label.mass, _target_gap(p, block, label, stats.max, KIND)
+    """Returns what the gradient needs: the maximum, the excess and the mass."""
+    stats, gap = _join_target(p, block, label, stats, KIND)
+    mass = label.mass
     if KIND.dense:
-        exp_sum, dense_mass, dense_gap = stats.sums
+        excess, dense_mass, dense_gap = stats.sums
         mass, gap = mass + dense_mass, gap + dense_gap
     else:
-        (exp_sum,) = stats.sums
-    write_cross_entropy(p, block, label, stats.max, (exp_sum, mass, gap))
-    return exp_sum, mass
+        (excess,) = stats.sums
+    write_cross_entropy(p, block, label, stats.max, (excess, mass, gap))
+    return stats.max, excess, mass
 
 
 @triton.jit
@@ -180,11 +215,13 @@ def finalize(p: Problem, block: Block, label: Label, stats: Stats, KIND: tl.cons
     """Writes the results of whole rows."""
     zero = tl.full(stats.max.shape, 0.0, tl.float32)
     if KIND.loss == TOKEN_STATS:
-        exp_sum, entropy_sum = stats.sums
-        log_sum, gap = log_of_sum(exp_sum), _target_gap(p, block, label, stats.max, KIND)
+        stats, gap = _join_target(p, block, label, stats, KIND)
+        excess, entropy_sum = stats.sums
+        log_sum = log_of_sum(excess)
         log_prob = tl.where(label.kept, -(label.mass * log_sum + p.gain * gap), 0.0)
-        entropy, logsumexp = log_sum + p.gain * entropy_sum / exp_sum, p.gain * stats.max + log_sum
-        _store(p, p.stats, MAX, block, block.exists, (stats.max, exp_sum, entropy_sum, zero))
+        entropy = log_sum + p.gain * entropy_sum / (1 + excess)
+        logsumexp = p.gain * stats.max + log_sum
+        _store(p, p.stats, MAX, block, block.exists, (stats.max, excess, entropy_sum, zero))
         _store(p, p.value, LOG_PROB, block, block.exists, (log_prob, entropy, logsumexp))
         tl.store(p.prediction + block.position, stats.peak_column, block.exists)
     elif KIND.loss == FORWARD_KL:
@@ -222,39 +259,68 @@ def _upstream(p: Problem, ROW: tl.constexpr, block: Block) -> T:
 
 
 @triton.jit
+def _weighted_upstream(p: Problem, block: Block, label: Label) -> T:
+    """If every sample weight is 0, so is the mean's divisor, and the factor is infinite."""
+    g = _upstream(p, LOSS, block) * label.sample_weight
+    return tl.where(label.sample_weight != 0, g, 0.0)
+
+
+@triton.jit
+def _softmax_and_target(of_target: T, others: T, excess: T) -> Tuple:
+    """Two coefficients, for a softmax whose factor is `of_target + others`.
+
+    A confident target's gradient is their difference, and they nearly cancel. So where they are
+    close, the second is split: into the first, which cancels exactly, and the difference.
+    """
+    of_softmax = (of_target + others) / (1 + excess)
+    low = (of_target * excess - others) / (1 + excess)
+    close = tl.abs(low) < 0.5 * tl.abs(of_target)
+    return of_softmax, (tl.where(close, of_softmax, of_target), tl.where(close, low, 0.0))
+
+
+@triton.jit
 def cross_entropy_coefficients(
-    p: Problem, block: Block, label: Label, top: T, exp_sum: T, mass: T
+    p: Problem, block: Block, label: Label, top: T, excess: T, mass: T
 ) -> Coefficients:
-    g = _upstream(p, 0, block) * label.sample_weight
-    mass += tl.where(p.z_loss != 0, 2 * p.z_loss * (p.gain * top + log_of_sum(exp_sum)), 0.0)
-    return Coefficients(label.kept, label.column, top, g * mass / exp_sum, g * label.mass, -g)
+    g = _weighted_upstream(p, block, label)
+    z_term = tl.where(p.z_loss != 0, 2 * p.z_loss * (p.gain * top + log_of_sum(excess)), 0.0)
+    others = g * (mass - label.mass + z_term)
+    of_softmax, of_target = _softmax_and_target(g * label.mass, others, excess)
+    return Coefficients(label.kept, label.column, top, of_softmax, of_target, -g)
 
 
 @triton.jit
 def load_coefficients(p: Problem, block: Block, label: Label, KIND: tl.constexpr) -> Coefficients:
-    top, exp_sum = _load(p, p.stats, MAX, block), _load(p, p.stats, EXP_SUM, block)
+    top = _load(p, p.stats, MAX, block)
     if KIND.divergence:
-        g = _upstream(p, 0, block) * label.sample_weight
+        g = _weighted_upstream(p, block, label)
         if KIND.loss == JENSEN_SHANNON:
             g *= p.student_share
         of_softmax = g if KIND.loss == FORWARD_KL else -g * _load(p, p.stats, FROM_MIXTURE, block)
-        found = Coefficients(label.kept, label.column, top, of_softmax, label.mass, -g)
+        found = Coefficients(label.kept, label.column, top, of_softmax, (g, g), -g)
     elif KIND.loss == TOKEN_STATS:
-        of_target = tl.where(label.kept, -_upstream(p, LOG_PROB, block) * label.mass, 0.0)
+        excess = _load(p, p.stats, EXCESS, block)
+        own = tl.where(label.kept, -_upstream(p, LOG_PROB, block) * label.mass, 0.0)
         of_entropy, of_logsumexp = _upstream(p, ENTROPY, block), _upstream(p, LOGSUMEXP, block)
         active = label.kept | (of_entropy != 0) | (of_logsumexp != 0)
-        of_rest = -p.gain * of_entropy / exp_sum
-        of_softmax = of_target + of_logsumexp + of_rest * _load(p, p.stats, ENTROPY_SUM, block)
-        found = Coefficients(active, label.column, top, of_softmax / exp_sum, of_target, of_rest)
+        of_rest = -p.gain * of_entropy / (1 + excess)
+        others = of_logsumexp + of_rest * _load(p, p.stats, ENTROPY_SUM, block)
+        of_softmax, of_target = _softmax_and_target(own, others, excess)
+        found = Coefficients(active, label.column, top, of_softmax, of_target, of_rest)
     else:
-        mass = _load(p, p.stats, MASS, block)
-        found = cross_entropy_coefficients(p, block, label, top, exp_sum, mass)
+        excess, mass = _load(p, p.stats, EXCESS, block), _load(p, p.stats, MASS, block)
+        found = cross_entropy_coefficients(p, block, label, top, excess, mass)
     return found
 
 
 @triton.jit
 def gradient_of(
-    p: Problem, tile: Elements, c: Coefficients, known: Normalisers, KIND: tl.constexpr
+    p: Problem,
+    tile: Elements,
+    c: Coefficients,
+    known: Normalisers,
+    KIND: tl.constexpr,
+    MAY_HOLD_TARGET: tl.constexpr,
 ) -> T:
     """By the raw logit."""
     of_softmax, of_rest = c.of_softmax[:, None, None], c.of_rest[:, None, None]
@@ -277,12 +343,10 @@ def gradient_of(
             gradient += of_rest * (e * tl.maximum(d, LOWEST))
         elif KIND.dense:
             gradient += of_rest * tile.soft_target
-        within = tl.arange(0, d.shape[2])[None, None, :]
-        # One bit for each class of a vector. Compared directly, each column would hold a register.
-        place = (c.column[:, None] - tile.first_column).to(tl.uint32)
-        targets = 1 << tl.minimum(place, 31)
-        is_target = targets[:, :, None] & (1 << within).to(tl.uint32) != 0
-        gradient = tl.where(is_target, gradient - c.of_target[:, None, None], gradient)
+    if MAY_HOLD_TARGET:
+        high, low = c.of_target
+        at_target = gradient - high[:, None, None] - low[:, None, None]
+        gradient = tl.where(is_column(c.column, tile.first_column, d.shape[2]), at_target, gradient)
     if KIND.cap:
         gradient *= 1 - tile.u * tile.u
     return tl.where(c.active[:, None, None], gradient, 0.0)

@@ -7,6 +7,9 @@ With d = u - max and e = exp(gain * d), and a the target's weighted probabilitie
     forward KL        exp_sum, teacher_sum of e', log_ratio_sum of e' * (d' - d), and
                       sum_difference of e - e', which is kept apart because it cancels
     Jensen-Shannon    the student's and the teacher's divergence from the mixture
+
+The loops leave an index target out, unless the target is dense. Beside its term, those of a
+confident row's other classes would be rounded away, and they are the whole loss.
 """
 
 from typing import NamedTuple
@@ -52,6 +55,31 @@ class Normalisers(NamedTuple):
     teacher_max: T
     teacher_inverse_sum: T
     log_sum_ratio: T  # of the student's sum to the teacher's
+
+
+@triton.jit
+def is_column(column: T, first_column: T, VECTOR: tl.constexpr) -> T:
+    """Where in a tile each position's `column` is."""
+    # One bit for each class of a vector. Compared directly, each column would hold a register.
+    place = (column[:, None] - first_column).to(tl.uint32)
+    bits, within = 1 << tl.minimum(place, 31), tl.arange(0, VECTOR)[None, None, :]
+    return bits[:, :, None] & (1 << within).to(tl.uint32) != 0
+
+
+@triton.jit
+def omit(tile: Elements, column: T) -> Elements:
+    """Leaves each position's `column` out of the maximum and the sums."""
+    x, u, soft_target, mask, first_column = tile
+    u = tl.where(is_column(column, first_column, x.shape[2]), float("-inf"), u)
+    return Elements(x, u, soft_target, mask, first_column)
+
+
+@triton.jit
+def _sum_across_threads(terms: T, AXIS: tl.constexpr) -> T:
+    """Adding 0 rounds a product first. Otherwise each thread would fuse its own product into the
+    sum, and the threads, which all store the result, would disagree in the last bit.
+    """
+    return tl.sum(terms + 0.0, AXIS)
 
 
 @triton.jit
@@ -151,22 +179,33 @@ def _mixture_terms(p: Problem, tile: Elements, known: Normalisers) -> Tuple:
 
 
 @triton.jit
+def merge_peak(stats: Stats, peak: T, column: T) -> Tuple:
+    better = (peak > stats.peak) | ((peak == stats.peak) & (column < stats.peak_column))
+    return tl.maximum(stats.peak, peak), tl.where(better, column, stats.peak_column)
+
+
+@triton.jit
 def _track_peak(stats: Stats, tile: Elements, exp_sum: T) -> Tuple:
     """NaN counts as the largest, as in torch.argmax. It shows in the vector's sum."""
     best = tl.where(exp_sum == exp_sum, tl.max(tile.x, 2), float("inf"))
     within = tl.arange(0, tile.x.shape[2])[None, None, :]
     column = tile.first_column + tl.min(tl.where(tile.x < best[:, :, None], NO_COLUMN, within), 2)
-    better = (best > stats.peak) | ((best == stats.peak) & (column < stats.peak_column))
-    return tl.maximum(stats.peak, best), tl.where(better, column, stats.peak_column)
+    return merge_peak(stats, best, column)
 
 
 @triton.jit
 def absorb(
-    p: Problem, stats: Stats, lost: Tuple, tile: Elements, known: Normalisers, KIND: tl.constexpr
+    p: Problem,
+    stats: Stats,
+    lost: Tuple,
+    tile: Elements,
+    known: Normalisers,
+    KIND: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> Tuple:
     """Adds each vector to its lane. The sums are compensated (Kahan), and `lost` is their error.
 
-    Behind a confident prediction, terms too small to change a sum are together the whole loss.
+    Behind a likely class, thousands of terms are each too small to change a sum, yet they count.
     """
     top, teacher_top, peak, peak_column, sums = stats
     if KIND.loss == JENSEN_SHANNON:
@@ -180,10 +219,11 @@ def absorb(
         d, teacher_d = stats.max - top, stats.teacher_max - teacher_top
         sums, lost = shift(p, sums, d, teacher_d, KIND), shift(p, lost, d, teacher_d, KIND)
 
+    IN_ONE_THREAD: tl.constexpr = TILE.wide or TILE.vector == 1  # is each vector
     added: Tuple = ()
     errors: Tuple = ()
     for i in tl.static_range(tl.constexpr(KIND.sums)):
-        more = tl.sum(terms[i], 2)
+        more = tl.sum(terms[i], 2) if IN_ONE_THREAD else _sum_across_threads(terms[i], 2)
         if KIND.loss == TOKEN_STATS and i == 0:
             peak, peak_column = _track_peak(stats, tile, more)
         more += lost[i]
@@ -209,5 +249,5 @@ def merge_lanes(p: Problem, lanes: Stats, KIND: tl.constexpr) -> Stats:
     shifted = shift(p, lanes.sums, d, teacher_d, KIND)
     sums: Tuple = ()
     for i in tl.static_range(tl.constexpr(KIND.sums)):
-        sums += (tl.sum(shifted[i], 1),)
+        sums += (_sum_across_threads(shifted[i], 1),)
     return Stats(top, teacher_top, peak, peak_column, sums)

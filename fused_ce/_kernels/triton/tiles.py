@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 
 from .maths import tanh
-from .position import Block, Coefficients, gradient_of
+from .position import Block, Coefficients, Label, gradient_of
 from .problem import PLAIN, SHIFTED, TOKEN_STATS, Operand, Problem, T, Tuple
-from .statistics import Elements, Normalisers, Stats, absorb, merge_lanes, no_stats
+from .statistics import Elements, Normalisers, Stats, absorb, merge_lanes, no_stats, omit
 
 
 class Cursor(NamedTuple):
@@ -81,6 +81,16 @@ def _body_tile(walk: Walk, step: T, TILE: tl.constexpr) -> Tuple:
     # A mask that is the same along a vector lets the compiler use one wide access.
     tested = first[:, :, None] if TILE.wide else columns
     return first, columns, tested < walk.length[:, None, None]
+
+
+@triton.jit
+def _target_step(walk: Walk, column: T, TILE: tl.constexpr) -> T:
+    """Wide tiles take this step outside their loop, so that no other looks for the target.
+
+    Those of several positions have only one step.
+    """
+    step = tl.max(column - walk.body) // (TILE.lanes * TILE.vector)
+    return tl.minimum(tl.maximum(step, 0), walk.steps - 1)
 
 
 @triton.jit
@@ -173,7 +183,7 @@ def _read(
 def gather_stats(
     p: Problem,
     block: Block,
-    kept: T,
+    label: Label,
     known: Normalisers,
     KIND: tl.constexpr,
     TILE: tl.constexpr,
@@ -182,21 +192,35 @@ def gather_stats(
     """Of this program's classes."""
     walk = _plan_walk(p, p.logits, block, TILE, ACCESS)
     # Skipping ignored rows is left to wide rows: elsewhere it would split wide accesses.
-    live = kept if TILE.wide and KIND.loss != TOKEN_STATS else block.exists
+    live = label.kept if TILE.wide and KIND.loss != TOKEN_STATS else block.exists
     steps = walk.steps * tl.max(live.to(tl.int32)) if TILE.positions == 1 else walk.steps
     live = live[:, None, None]
     stats = no_stats(KIND, TILE)
     lost = stats.sums
+    OMITS: tl.constexpr = not (KIND.divergence or KIND.dense)
+    APART: tl.constexpr = OMITS and TILE.wide
+    target_step = _target_step(walk, label.column, TILE) if APART else steps
+    # Each lane takes one vector of the body at each step.
     step = 0
-    while step < steps:
-        first, columns, mask = _body_tile(walk, step, TILE)
+    while step < (steps - 1 if APART else steps):
+        first, columns, mask = _body_tile(
+            walk, step + (step >= target_step) if APART else step, TILE
+        )
         tile = _read(p, walk, first, columns, mask & live, KIND, ACCESS, True)
-        stats, lost = absorb(p, stats, lost, tile, known, KIND)
+        tile = omit(tile, label.column) if OMITS and not APART else tile
+        stats, lost = absorb(p, stats, lost, tile, known, KIND, TILE)
         step += 1
+    if APART:
+        last, last_columns, in_last = _body_tile(walk, target_step, TILE)
+        own = _read(p, walk, last, last_columns, in_last & live, KIND, ACCESS, True)
+        stats, lost = absorb(p, stats, lost, omit(own, label.column), known, KIND, TILE)
+    # Then it takes one class of the edges.
     if ACCESS.edges:
         edge, edge_columns, on_edge = _edge_tile(walk, TILE)
         edges = _read(p, walk, edge, edge_columns, on_edge & live, KIND, ACCESS, True)
-        stats, lost = absorb(p, stats, lost, edges, known, KIND)
+        edges = omit(edges, label.column) if OMITS else edges
+        stats, lost = absorb(p, stats, lost, edges, known, KIND, TILE)
+    # Only now do the threads meet.
     return merge_lanes(p, stats, KIND)
 
 
@@ -215,15 +239,27 @@ def write_gradient(
     out = _cursor(p.gradient, block, walk.body, ACCESS.gradient, TILE)
     exists = block.exists[:, None, None]
     live = c.active[:, None, None] & exists if TILE.wide else exists
-    if ACCESS.edges:  # first, so that they hold no registers through the loop
+    HAS_TARGET: tl.constexpr = not KIND.divergence and p.target is not None
+    APART: tl.constexpr = HAS_TARGET and TILE.wide
+    # The edges and the target's step come first, so that they hold no registers through the loop.
+    if ACCESS.edges:
         edge, edge_columns, on_edge = _edge_tile(walk, TILE)
         edges = _read(p, walk, edge, edge_columns, on_edge & live, KIND, ACCESS, False)
-        gradient = gradient_of(p, edges, c, known, KIND)
+        gradient = gradient_of(p, edges, c, known, KIND, HAS_TARGET)
         tl.store(_address(out, edge_columns), gradient, on_edge & exists)
+    if APART:
+        target_step = _target_step(walk, c.column, TILE)
+        own, own_columns, in_own = _body_tile(walk, target_step, TILE)
+        own_tile = _read(p, walk, own, own_columns, in_own & live, KIND, ACCESS, False)
+        own_gradient = gradient_of(p, own_tile, c, known, KIND, True)
+        tl.store(_address(out, own_columns), own_gradient, in_own & exists)
     # Backwards, because the end of the row is the likeliest to be still in the L2 cache.
-    step = walk.steps - 1
+    step = walk.steps - (2 if APART else 1)
     while step >= 0:
-        first, columns, mask = _body_tile(walk, step, TILE)
+        first, columns, mask = _body_tile(
+            walk, step + (step >= target_step) if APART else step, TILE
+        )
         tile = _read(p, walk, first, columns, mask & live, KIND, ACCESS, False)
-        tl.store(_address(out, columns), gradient_of(p, tile, c, known, KIND), mask & exists)
+        values = gradient_of(p, tile, c, known, KIND, HAS_TARGET and not APART)
+        tl.store(_address(out, columns), values, mask & exists)
         step -= 1
