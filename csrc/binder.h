@@ -1,22 +1,14 @@
 // Turns an operator's arguments into a Problem, and allocates its results.
 #pragma once
 
-#include <torch/csrc/inductor/aoti_torch/c/shim.h>
-#include <torch/csrc/stable/ops.h>
-#include <torch/csrc/stable/tensor.h>
-
-#include <initializer_list>
-#include <optional>
+#include <string>
 #include <utility>
 
+#include "allocator.h"
 #include "messages.h"
 #include "problem.h"
 
 namespace fused_ce {
-
-using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
-using MaybeTensor = std::optional<Tensor>;
 
 // These four mirror fused_ce/_kernels/arguments.py.
 enum Task : int64_t { kCrossEntropyTask, kTokenStatsTask, kDivergenceTask };
@@ -29,59 +21,26 @@ struct Inputs {
 
 struct Options {
   int64_t task, ignore_index, class_offset, total_classes;
-  double label_smoothing, logit_scale, softcap, z_loss, beta, teacher_scale, teacher_softcap;
+  double label_smoothing, logit_scale, softcap, z_loss;
+  double beta, one_minus_beta, teacher_scale, teacher_softcap;
 };
+
+// The options cross the operator boundary as one argument: their bytes, in hexadecimal.
+inline Options decode_options(const std::string& digits) {
+  STD_TORCH_CHECK(digits.size() == 2 * sizeof(Options),
+                  "fused_ce: the library was built from another version. Reinstall fused_ce");
+  const auto value = [](char digit) { return (digit & 15) + 9 * (digit >> 6); };
+  Options options;
+  auto* bytes = reinterpret_cast<unsigned char*>(&options);
+  for (size_t i = 0; i < sizeof options; ++i) {
+    bytes[i] = value(digits[2 * i]) * 16 + value(digits[2 * i + 1]);
+  }
+  return options;
+}
 
 struct Outputs {
   Tensor value, stats;
   MaybeTensor mean_divisor, prediction;
-};
-
-// Checks and allocates tensors on the device of a call's first tensor.
-class Beside {
- public:
-  explicit Beside(const Tensor& first) : first_(first), device_(device_of(first)) {}
-
-  bool holds(const Tensor& tensor) const { return device_of(tensor) == device_; }
-
-  template <class T>
-  T* flat(const Tensor& tensor, int64_t count, const char* name) const {
-    const ScalarType dtype = std::is_same_v<T, float> ? ScalarType::Float : ScalarType::Long;
-    STD_TORCH_CHECK(tensor.scalar_type() == dtype && tensor.numel() == count &&
-                        tensor.is_contiguous() && holds(tensor),
-                    "fused_ce: ", name, " must be ", count, " contiguous ",
-                    std::is_same_v<T, float> ? "float32" : "int64", " values beside the logits");
-    return static_cast<T*>(const_cast<void*>(tensor.const_data_ptr()));
-  }
-
-  template <class T>
-  T* flat(const MaybeTensor& tensor, int64_t count, const char* name) const {
-    return tensor ? flat<T>(*tensor, count, name) : nullptr;
-  }
-
-  // Of up to two dimensions. Not by new_empty, whose boxed call would show in a small batch's time.
-  template <class T>
-  Tensor allocate(T*& data, std::initializer_list<int64_t> sizes) const {
-    const int64_t strides[] = {sizes.size() == 2 ? sizes.begin()[1] : 1, 1};
-    const int32_t dtype =
-        std::is_same_v<T, float> ? aoti_torch_dtype_float32() : aoti_torch_dtype_int64();
-    int32_t device_type;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(first_.get(), &device_type));
-    AtenTensorHandle handle;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.begin(), strides, dtype,
-                                                    device_type, device_, &handle));
-    const Tensor tensor(handle);
-    data = static_cast<T*>(tensor.mutable_data_ptr());
-    return tensor;
-  }
-
- private:
-  const Tensor& first_;
-  int device_;
-
-  static int device_of(const Tensor& tensor) {
-    return tensor.is_cpu() ? -1 : tensor.get_device_index();
-  }
 };
 
 // Checks every tensor against the logits, so that no operator call reaches out of bounds.
@@ -90,7 +49,7 @@ class Binder {
   Problem problem = {};
 
   Binder(const Inputs& in, const Options& options)
-      : logits_(in.logits), beside_(in.logits), options_(options) {
+      : logits_(in.logits), allocator_(in.logits), options_(options) {
     bind_logits();
     if (in.soft_target) problem.soft_target = like_logits(*in.soft_target, "soft_target");
     bind_rest(in, options.total_classes ? options.total_classes : problem.classes);
@@ -98,7 +57,7 @@ class Binder {
 
   // For a merge, which has the ranks' messages in the place of logits, and no columns.
   Binder(const Inputs& in, const Options& options, Messages& messages)
-      : logits_(in.logits), beside_(in.logits), options_(options) {
+      : logits_(in.logits), allocator_(in.logits), options_(options) {
     Problem& p = problem;
     STD_TORCH_CHECK(options.task == kCrossEntropyTask, "fused_ce: only cross-entropy is merged");
     p.outer = 1;
@@ -109,8 +68,8 @@ class Binder {
     STD_TORCH_CHECK(sizes.size() == 2 && sizes[0] > 0 && sizes[0] <= INT32_MAX &&
                         (sizes[1] == bare || sizes[1] == kHeaderFloats + bare),
                     "fused_ce: messages must be a row for each rank, with ", bare, " statistics");
-    messages = {beside_.flat<float>(logits_, logits_.numel(), "messages"), sizes[1], int(sizes[0]),
-                sizes[1] > bare};
+    messages = {allocator_.flat<float>(logits_, logits_.numel(), "messages"), sizes[1],
+                int(sizes[0]), sizes[1] > bare};
     STD_TORCH_CHECK(!messages.have_headers || reinterpret_cast<uintptr_t>(messages.data) % 8 == 0,
                     "fused_ce: messages must be aligned for their int64 headers");
     const int64_t any_size = in.weight ? in.weight->numel() : INT64_MAX;
@@ -123,7 +82,7 @@ class Binder {
     std::swap(problem.stats, problem.teacher_stats);
     std::swap(options_.logit_scale, options_.teacher_scale);
     std::swap(options_.softcap, options_.teacher_softcap);
-    options_.beta = 1 - options_.beta;
+    std::swap(options_.beta, options_.one_minus_beta);
     bind_options();
   }
 
@@ -135,12 +94,18 @@ class Binder {
     p.gradient.data = gradient.mutable_data_ptr();
     p.upstream_stride = upstream.dim() > 0;
     const int64_t count = is_token() ? 3 * p.positions : p.upstream_stride ? p.positions : 1;
-    p.upstream = beside_.flat<float>(upstream, count, "upstream");
+    p.upstream = allocator_.flat<float>(upstream, count, "upstream");
   }
 
   void bind_saved(const Tensor& stats, const MaybeTensor& expected_upstream) {
-    bind_stats(beside_.flat<float>(stats, stat_rows() * problem.positions, "stats"));
-    problem.expected_upstream = beside_.flat<float>(expected_upstream, 1, "expected_upstream");
+    bind_stats(allocator_.flat<float>(stats, stat_rows() * problem.positions, "stats"));
+    problem.expected_upstream = allocator_.flat<float>(expected_upstream, 1, "expected_upstream");
+  }
+
+  Tensor allocate_gradient(const Tensor& upstream) {
+    const Tensor gradient = allocator_.allocate_like_first();
+    bind_gradient(gradient, upstream);
+    return gradient;
   }
 
   Outputs allocate_outputs(Reduction reduction) {
@@ -151,19 +116,20 @@ class Binder {
         !p.gradient.data || (options_.task == kCrossEntropyTask && !counts),
         "fused_ce: forward writes a gradient only for cross-entropy with a known divisor");
     STD_TORCH_CHECK(!(is_token() && reduces), "fused_ce: token statistics have no reduction");
-    const Tensor stats = beside_.allocate(p.stats, {stat_rows(), p.positions});
+    const Tensor stats = allocator_.allocate(p.stats, {stat_rows(), p.positions});
     bind_stats(p.stats);
-    return {reduces      ? beside_.allocate(p.total, {})
-            : is_token() ? beside_.allocate(p.values, {3, p.positions})
-                         : beside_.allocate(p.values, {p.positions}),
-            stats, counts ? MaybeTensor(beside_.allocate(p.mean_divisor, {})) : std::nullopt,
-            is_token() ? MaybeTensor(beside_.allocate(p.prediction, {p.positions})) : std::nullopt};
+    return {
+        reduces      ? allocator_.allocate(p.total, {})
+        : is_token() ? allocator_.allocate(p.values, {3, p.positions})
+                     : allocator_.allocate(p.values, {p.positions}),
+        stats, counts ? MaybeTensor(allocator_.allocate(p.mean_divisor, {})) : std::nullopt,
+        is_token() ? MaybeTensor(allocator_.allocate(p.prediction, {p.positions})) : std::nullopt};
   }
 
  private:
   static constexpr int64_t kMaxClasses = 1 << 30;  // leaves room to step past the end in an int
   const Tensor& logits_;
-  Beside beside_;
+  Allocator allocator_;
   Options options_;
 
   bool is_token() const { return options_.task == kTokenStatsTask; }
@@ -201,10 +167,10 @@ class Binder {
     STD_TORCH_CHECK(in.soft_target || !is_divergence(), "fused_ce: KL needs the teacher's logits");
     STD_TORCH_CHECK(options_.beta >= 0 && options_.beta <= 1, "fused_ce: beta must be from 0 to 1");
     bind_options();
-    p.target = beside_.flat<int64_t>(in.target, p.positions, "target");
-    p.weight = beside_.flat<float>(in.weight, p.total_classes, "weight");
-    p.sample_weight = beside_.flat<float>(in.sample_weight, p.positions, "sample_weight");
-    p.denominator = beside_.flat<float>(in.denominator, 1, "denominator");
+    p.target = allocator_.flat<int64_t>(in.target, p.positions, "target");
+    p.weight = allocator_.flat<float>(in.weight, p.total_classes, "weight");
+    p.sample_weight = allocator_.flat<float>(in.sample_weight, p.positions, "sample_weight");
+    p.denominator = allocator_.flat<float>(in.denominator, 1, "denominator");
   }
 
   // One side's logit, as gain * u.
@@ -231,7 +197,7 @@ class Binder {
     p.teacher_max_lag = float(1 / teacher.gain);
     p.gain_ratio = float(teacher.gain / own.gain);
     p.beta = float(o.beta);
-    p.one_minus_beta = float(1 - o.beta);
+    p.one_minus_beta = float(o.one_minus_beta);
     p.confidence = float(1 - o.label_smoothing);
     p.smoothing_per_class = float(o.label_smoothing / double(p.total_classes));
     p.z_loss = float(o.z_loss);
@@ -260,7 +226,7 @@ class Binder {
   }
 
   Operand like_logits(const Tensor& tensor, const char* name) const {
-    STD_TORCH_CHECK(tensor.sizes().equals(logits_.sizes()) && beside_.holds(tensor),
+    STD_TORCH_CHECK(tensor.sizes().equals(logits_.sizes()) && allocator_.holds(tensor),
                     "fused_ce: ", name, " must have the logits' shape and device");
     const Operand operand = describe(tensor);
     STD_TORCH_CHECK(

@@ -9,6 +9,7 @@ from . import _compat
 
 # By exact type: has_torch_function is false for DTensor, and true under set_default_device.
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+SUBCLASS_REASON = "tensor subclasses go to torch"
 
 
 def transform_in_progress() -> str | None:
@@ -26,13 +27,13 @@ def needs_plain_torch(*tensors: object) -> str | None:
     """Why a custom autograd function cannot take these tensors now, if it cannot."""
     for tensor in tensors:
         if type(tensor) not in PLAIN_TYPES and isinstance(tensor, Tensor):
-            return "tensor subclasses go to torch"
+            return SUBCLASS_REASON
     return transform_in_progress()
 
 
 def needs_gradient(*values: object) -> bool:
-    learns = [isinstance(value, Tensor) and value.requires_grad for value in values]
-    return any(learns) and torch.is_grad_enabled()
+    requires = [isinstance(value, Tensor) and value.requires_grad for value in values]
+    return any(requires) and torch.is_grad_enabled()
 
 
 def is_higher_order(upstream: Tensor) -> bool:
@@ -46,21 +47,21 @@ def is_higher_order(upstream: Tensor) -> bool:
 
 
 def differentiate(
-    function: Callable[..., Tensor], learners: dict[str, Tensor], upstream: Tensor
+    function: Callable[..., Tensor], inputs: dict[str, Tensor], upstream: Tensor
 ) -> dict[str, Tensor]:
-    """The gradients of function(**learners), themselves differentiable."""
+    """The gradients of function(**inputs), themselves differentiable."""
 
     def value(*tensors: Tensor) -> Tensor:
-        found = function(**dict(zip(learners, tensors, strict=True)))
+        found = function(**dict(zip(inputs, tensors, strict=True)))
         return found.reshape(upstream.shape).to(upstream.dtype)
 
     gradients: Sequence[Tensor]
     if torch.compiler.is_compiling() or _compat.is_in_functorch():
-        gradients = torch.func.vjp(value, *learners.values())[1](upstream)
+        gradients = torch.func.vjp(value, *inputs.values())[1](upstream)
     else:  # torch.func refuses saved-tensor hooks
         again = torch.is_grad_enabled()
         with torch.enable_grad():
             # Aliases, so that an input computed from another does not add to that one's gradient.
-            aliases = [tensor.view_as(tensor) for tensor in learners.values()]
+            aliases = [tensor.view_as(tensor) for tensor in inputs.values()]
             gradients = torch.autograd.grad(value(*aliases), aliases, upstream, create_graph=again)
-    return dict(zip(learners, gradients, strict=True))
+    return dict(zip(inputs, gradients, strict=True))

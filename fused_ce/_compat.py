@@ -33,11 +33,14 @@ _is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor")
 _assert_async = _find("_assert_async")
 _storage_use_count = _find("_C._storage_Use_Count")
 _current_node = _find("_C._current_autograd_node")
-_next_node_number = _find("autograd._get_sequence_nr")
+_top_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+_stash_in_thread = _find("_C._stash_obj_in_tls")
+_is_in_thread = _find("_C._is_key_in_tls")
+_get_from_thread = _find("_C._get_obj_in_tls")
 _resolve_group = _find("distributed.distributed_c10d._resolve_process_group")
 _HAS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
-_HAS_NODE_NUMBERS = None not in (_current_node, _next_node_number)
+_HAS_THREAD_OBJECTS = None not in (_stash_in_thread, _is_in_thread, _get_from_thread)
 
 
 class _Probe(torch.autograd.Function):
@@ -107,15 +110,35 @@ def tensors_on_storage(tensor: Tensor) -> int | None:
     return _storage_use_count(storage._cdata) - 1  # the object above is one user
 
 
-def next_node_number() -> int:
-    """The number that this thread's next autograd node will have."""
-    return _next_node_number() if _HAS_NODE_NUMBERS else 0
+def has_saved_tensor_hooks() -> bool:
+    """Whether offloading, non-reentrant checkpointing or the like is in force."""
+    if _top_saved_tensor_hooks is not None:
+        return _top_saved_tensor_hooks(False) is not None
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("they are in use"):
+            return False
+    except RuntimeError:
+        return True
 
 
-def running_node_number() -> int | None:
-    """The number of the node whose backward is running here. None if there is none to be seen."""
-    node = _current_node() if _HAS_NODE_NUMBERS else None
-    return node._sequence_nr() if hasattr(node, "_sequence_nr") else None  # type: ignore[union-attr]
+def allows_mutation() -> bool:
+    """Whether `torch.autograd.graph.allow_mutation_on_saved_tensors` is in force."""
+    return getattr(torch.autograd.graph, "_allow_mutation_on_saved_tensors_enabled", False)
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return getattr(tensor, "_version", 0)
+
+
+def pass_to_backward(key: str, value: object) -> None:
+    """Into the state that autograd's threads take over from the one that starts a backward."""
+    if _HAS_THREAD_OBJECTS:
+        _stash_in_thread(key, value)
+
+
+def passed_to_backward(key: str) -> Any:
+    return _get_from_thread(key) if _HAS_THREAD_OBJECTS and _is_in_thread(key) else None
 
 
 def may_be_in_backward() -> bool:
@@ -147,6 +170,11 @@ def scripted_as(function: _Function, stand_in: Callable[..., Any]) -> None:
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`apply` without its support for torch.func, which costs several microseconds."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def bare_call(operator: Callable[..., Any]) -> Callable[..., Any]:
+    """An operator without its wrapper in Python."""
+    return getattr(operator, "_op", operator)
 
 
 _groups: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()

@@ -7,24 +7,13 @@ from . import _compat
 from ._layout import overlaps_itself
 
 
-def _has_saved_tensor_hooks() -> bool:
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks("they are in use"):
-            return False
-    except RuntimeError:
-        return True
-
-
-def sharers_allowed(input: Tensor, logits: Tensor) -> float:
+def aliases_allowed(input: Tensor, logits: Tensor) -> float:
     """Decides in forward: with how many tensors on their memory may the logits be overwritten?
 
     `logits` is the folded `input`. 0 means never.
     """
-    # The compiler plans its own buffers. Hooks save tensors out of the version check's sight.
-    if torch.compiler.is_compiling() or type(input) is not Tensor or _has_saved_tensor_hooks():
-        return 0
     root = _compat.root_of(input)
-    if root is None or overlaps_itself(logits):
+    if type(input) is not Tensor or root is None or overlaps_itself(logits):
         return 0
     if not root.is_leaf:
         return len({id(tensor) for tensor in (root, input, logits)})
@@ -33,11 +22,11 @@ def sharers_allowed(input: Tensor, logits: Tensor) -> float:
     return torch.inf if root is input and not _compat.may_be_in_backward() else 0
 
 
-def claim(logits: Tensor, sharers: float) -> Tensor | None:
+def claim(logits: Tensor, aliases: float) -> Tensor | None:
     """Decides in backward: the logits' memory, or None if something else still holds it."""
-    if not sharers:
+    if not aliases:
         return None
     # Autograd now raises if it needs them again. Whatever it cannot see holds a tensor of its own.
     torch.autograd.graph.increment_version(logits)
     count = _compat.tensors_on_storage(logits)
-    return logits.detach() if count is not None and count <= sharers else None
+    return logits.detach() if count is not None and count <= aliases else None

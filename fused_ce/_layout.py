@@ -1,32 +1,41 @@
 """Presents any logits to the kernels as (positions, classes) or (outer, inner, classes)."""
 
+import math
+
 import torch
 from torch import Tensor
 
 
-def fold(tensor: Tensor, dim: int) -> Tensor:
-    """A view with the classes last and the positions in order; a copy only for rare layouts."""
-    if tensor.dim() == 2 and dim == 1 and tensor.is_contiguous():
-        return tensor
-    moved = tensor.movedim(dim, -1)
-    classes, class_stride = moved.shape[-1], moved.stride(-1)
+def folded_shape(
+    shape: tuple[int, ...], strides: tuple[int, ...], dim: int
+) -> tuple[int, ...] | None:
+    """Of a view with the classes last and the positions in order. None if that takes a copy."""
     sizes: list[int] = []
-    strides: list[int] = []
-    for size, stride in zip(moved.shape[:-1], moved.stride()[:-1], strict=True):
+    steps: list[int] = []
+    for size, stride in zip(without(shape, dim), without(strides, dim), strict=True):
         if size == 1:
             continue
-        if strides and strides[-1] == size * stride:
+        if steps and steps[-1] == size * stride:
             sizes[-1] *= size
-            strides[-1] = stride
+            steps[-1] = stride
         else:
             sizes.append(size)
-            strides.append(stride)
+            steps.append(stride)
     # The gradient copies the order of these strides, so exactly one may be the smallest.
-    spaced = [*strides[:-1], class_stride] if strides and strides[-1] == 1 else strides
-    adjacent = class_stride == 1 or (len(strides) > 0 and strides[-1] == 1)
+    positions_are_adjacent = len(steps) > 0 and steps[-1] == 1
+    spaced = [*steps[:-1], strides[dim]] if positions_are_adjacent else steps
+    adjacent = strides[dim] == 1 or positions_are_adjacent
     if len(sizes) <= 2 and adjacent and all(stride > 1 for stride in spaced):
-        return moved.view(*(sizes or [1]), classes)
-    return moved.contiguous().view(-1, classes)
+        return (*(sizes or [1]), shape[dim])
+    return None
+
+
+def fold(tensor: Tensor, dim: int, shape: tuple[int, ...] | None) -> Tensor:
+    """`shape` is from `folded_shape`."""
+    moved = tensor if dim == tensor.dim() - 1 else tensor.movedim(dim, -1)
+    if shape is None:
+        return moved.contiguous().view(math.prod(moved.shape[:-1]), moved.shape[-1])
+    return moved if moved.dim() == len(shape) and moved.shape == shape else moved.view(*shape)
 
 
 def unfold(folded: Tensor, shape: tuple[int, ...], dim: int) -> Tensor:
@@ -63,6 +72,9 @@ def overlaps_itself(tensor: Tensor) -> bool:
     return False
 
 
+def without(sizes: tuple[int, ...], dim: int) -> tuple[int, ...]:
+    return (*sizes[:dim], *sizes[dim + 1 :])
+
+
 def position_shape(tensor: Tensor, dim: int) -> tuple[int, ...]:
-    shape = tuple(tensor.shape)
-    return shape[:dim] + shape[dim + 1 :]
+    return without(tensor.shape, dim)

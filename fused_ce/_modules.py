@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from . import _compat
-from ._autograd import is_higher_order, needs_gradient, needs_plain_torch
 from ._linear.cross_entropy import linear_cross_entropy
 from ._linear.head import check_chunking
-from ._logits.cross_entropy import cross_entropy
-from ._options import check_integer, check_options
+from ._logits.cross_entropy import LastUpstream, cross_entropy
+from ._logits.token_stats import TokenStats
+from ._options import check_expected_grad, check_flag, check_integer, check_reduction, make_options
 
 # To torch.fx, each loss is one call, as torch's own are.
 torch.fx.wrap("cross_entropy")
@@ -29,14 +29,11 @@ def _changed(module: nn.Module) -> list[str]:
     ]
 
 
-def _is_auto(expected_grad: object) -> bool:
-    return isinstance(expected_grad, str) and expected_grad == "auto"
-
-
 class CrossEntropyLoss(nn.CrossEntropyLoss):
-    """`torch.nn.CrossEntropyLoss`, fused. See `cross_entropy` for the extra keywords.
+    """A drop-in for `torch.nn.CrossEntropyLoss` that runs in one fused kernel.
 
-    They are plain attributes: set them between calls, and exchange state dicts with torch's module.
+    The keyword-only arguments are those of `fused_ce.cross_entropy`. They are plain attributes, so
+    you can set them between calls, and exchange state dicts with torch's module.
     With `expected_grad="auto"`, it expects the upstream gradient that its last backward received.
     """
 
@@ -59,16 +56,12 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
         expected_grad: float | Tensor | str | None = None,
     ) -> None:
         super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
-        check_options(
-            self.reduction,
-            out_dtype=out_dtype,
-            denominator=denominator,
-            logit_scale=logit_scale,
-            softcap=softcap,
-            z_loss=z_loss,
-            inplace_backward=inplace_backward,
-            expected_grad=1.0 if _is_auto(expected_grad) else expected_grad,
-        )
+        make_options(logit_scale=logit_scale, softcap=softcap, z_loss=z_loss)
+        # As in torch, a reduction that does not exist is left for the call to report.
+        check_reduction("mean" if denominator is None else self.reduction, denominator, out_dtype)
+        check_flag("inplace_backward", inplace_backward)
+        if not (isinstance(expected_grad, str) and expected_grad == "auto"):
+            check_expected_grad(expected_grad)
         if dim is not None:
             check_integer("dim", dim)
         self.dim = dim
@@ -86,27 +79,16 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
         super().__setstate__({"_last_upstream": {}, **state})  # older pickles lack it
 
     def forward(self, input: Tensor, target: Tensor, sample_weight: Tensor | None = None) -> Tensor:
-        if not isinstance(self.expected_grad, str):
-            return self._loss(input, target, sample_weight, self.expected_grad)
-        elif torch.jit.is_scripting():
-            return self._loss(input, target, sample_weight, None)
-        else:
-            return self._loss_that_remembers(input, target, sample_weight)
-
-    def _loss(
-        self,
-        input: Tensor,
-        target: Tensor,
-        sample_weight: Tensor | None,
-        expected_grad: float | int | Tensor | None,
-    ) -> Tensor:
+        """The loss of logits. `sample_weight` has a factor for each position."""
         return cross_entropy(
             input,
             target,
             self.weight,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-            label_smoothing=self.label_smoothing,
+            None,
+            self.ignore_index,
+            None,
+            self.reduction,
+            self.label_smoothing,
             dim=self.dim,
             out_dtype=self.out_dtype,
             denominator=self.denominator,
@@ -114,31 +96,19 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
             softcap=self.softcap,
             z_loss=self.z_loss,
             inplace_backward=self.inplace_backward,
-            expected_grad=expected_grad,
+            expected_grad=(
+                self._auto(input) if isinstance(self.expected_grad, str) else self.expected_grad
+            ),
             sample_weight=sample_weight,
         )
 
-    @torch.jit.unused
-    def _loss_that_remembers(
-        self, input: Tensor, target: Tensor, sample_weight: Tensor | None
-    ) -> Tensor:
-        if not _is_auto(self.expected_grad):
-            raise TypeError(f'expected_grad may be "auto", but not {self.expected_grad!r}')
-        if torch.compiler.is_compiling() or not needs_gradient(input) or needs_plain_torch(input):
-            return self._loss(input, target, sample_weight, 1.0)
-        if (last := self._last_upstream.get(input.device)) is None:
-            last = torch.ones((), dtype=torch.float32, device=input.device)
-            self._last_upstream[input.device] = last
-        loss = self._loss(input, target, sample_weight, last)
-
-        def remember(upstream: tuple[Tensor | None, ...]) -> None:
-            # In place, so that a CUDA graph's replay keeps it up to date.
-            if upstream[0] is not None and not is_higher_order(upstream[0]):
-                last.copy_(upstream[0])
-
-        if loss.grad_fn is not None:
-            loss.grad_fn.register_prehook(remember)
-        return loss
+    def _auto(self, input: Tensor) -> float:
+        if not torch.jit.is_scripting():
+            if self.expected_grad != "auto":
+                raise TypeError(f'expected_grad may be "auto", but not "{self.expected_grad}"')
+            if isinstance(input, Tensor) and not torch.compiler.is_compiling():  # nor torch.fx
+                return LastUpstream(self._last_upstream)  # type: ignore[return-value]
+        return 1.0
 
     def extra_repr(self) -> str:
         return ", ".join(_changed(self))
@@ -180,14 +150,8 @@ class LinearCrossEntropyLoss(_compat.WeightedLoss):
             raise RuntimeError(
                 f"expected label_smoothing to be in range [0, 1], got {label_smoothing}"
             )
-        check_options(
-            reduction,
-            out_dtype=out_dtype,
-            denominator=denominator,
-            logit_scale=logit_scale,
-            softcap=softcap,
-            z_loss=z_loss,
-        )
+        make_options(logit_scale=logit_scale, softcap=softcap, z_loss=z_loss)
+        check_reduction(reduction, denominator, out_dtype)
         check_chunking(chunk_size, logits_dtype)
         super().__init__(weight, reduction=reduction)
         outputs = num_classes * math.prod(out_features)
@@ -208,7 +172,14 @@ class LinearCrossEntropyLoss(_compat.WeightedLoss):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"logits_dtype": None, **state})  # older pickles lack it
 
-    def forward(self, input: Tensor, target: Tensor, sample_weight: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        input: Tensor,
+        target: Tensor,
+        sample_weight: Tensor | None = None,
+        return_stats: bool = False,
+    ) -> Tensor | tuple[Tensor, TokenStats]:
+        """The loss of hidden states. With `return_stats`, each position's statistics too."""
         weight: Tensor = self.linear.weight
         bias: Tensor | None = self.linear.bias
         if self.out_features:
@@ -231,6 +202,7 @@ class LinearCrossEntropyLoss(_compat.WeightedLoss):
             z_loss=self.z_loss,
             sample_weight=sample_weight,
             logits_dtype=self.logits_dtype,
+            return_stats=return_stats,
         )
 
     def extra_repr(self) -> str:

@@ -2,19 +2,30 @@
 
 import math
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
+from . import _compat
 from ._kernels.arguments import CROSS_ENTROPY, DIVERGENCE, REDUCTIONS, Options, statistics_dtype
+from ._saved import saveable
+
+# The kernels compute in float32, with these and their inverses.
+_LARGEST_FACTOR = 2.0**100
 
 
-def check_number(name: str, value: object, zero_allowed: bool = False) -> None:
+def _number(name: str, value: Any, zero_allowed: bool = False) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+        cure = ""
+        if isinstance(value, Tensor):
+            cure = ". Pass its item(); or, to learn it, apply it to the logits or features yourself"
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}{cure}")
     if not (0 < float(value) < math.inf or (zero_allowed and value == 0)):
         bound = "at least 0" if zero_allowed else "positive"
         raise ValueError(f"{name} must be finite and {bound}, not {value}")
+    return float(value)
 
 
 def check_integer(name: str, value: object, least: int = -(2**63)) -> None:
@@ -22,11 +33,6 @@ def check_integer(name: str, value: object, least: int = -(2**63)) -> None:
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     if not least <= int(value) < 2**63:
         raise ValueError(f"{name} must be from {least} to 2**63 - 1, not {value}")
-
-
-def check_reduction(reduction: object) -> None:
-    if reduction not in REDUCTIONS:
-        raise ValueError(f"{reduction} is not a valid value for reduction")
 
 
 def _kind(value: object) -> object:
@@ -67,6 +73,16 @@ def check_sample_weight(value: object, shape: tuple[int, ...], device: torch.dev
     if not isinstance(value, Tensor) or value.is_complex():
         raise TypeError(f"sample_weight must be a tensor of real numbers, not {_kind(value)}")
     _check_per_position("sample_weight", value, shape, device)
+    check_detached(value)
+
+
+def check_detached(sample_weight: Tensor) -> None:
+    has_tangent = _compat.is_in_forward_ad() and unpack_dual(sample_weight).tangent is not None
+    if has_tangent or (sample_weight.requires_grad and torch.is_grad_enabled()):
+        raise ValueError(
+            "sample_weight gets no gradient, so it must not require one. Pass "
+            'sample_weight.detach(), or use reduction="none" and multiply the losses yourself'
+        )
 
 
 def check_mask(mask: object, shape: tuple[int, ...], device: torch.device) -> None:
@@ -77,19 +93,8 @@ def check_mask(mask: object, shape: tuple[int, ...], device: torch.device) -> No
     _check_per_position("mask", mask, shape, device)
 
 
-def check_index_options(
-    weight: Tensor | None,
-    classes: int,
-    device: torch.device,
-    ignore_index: object,
-    reduction: object,
-    label_smoothing: float,
-) -> None:
-    """Torch's own arguments, for losses that cannot hand an invalid call to torch."""
-    check_integer("ignore_index", ignore_index)
-    check_reduction(reduction)
-    if not label_smoothing <= 1:
-        raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {label_smoothing}")
+def check_class_weight(weight: Tensor | None, classes: int, device: torch.device) -> None:
+    """As torch does, for losses that cannot hand an invalid call to it."""
     if weight is None:
         return
     check_logits("weight", weight)
@@ -109,93 +114,99 @@ def _check_one_number(name: str, value: Tensor) -> None:
         )
 
 
-def check_transform(logit_scale: object, softcap: object, prefix: str = "") -> None:
-    check_number(f"{prefix}logit_scale", logit_scale)
-    if softcap is not None:
-        check_number(f"{prefix}softcap", softcap)
-
-
-def check_options(
-    reduction: str,
-    *,
-    out_dtype: object = None,
-    denominator: object = None,
-    logit_scale: object = 1.0,
-    softcap: object = None,
-    z_loss: object = 0.0,
-    inplace_backward: object = False,
-    expected_grad: object = None,
+def check_reduction(
+    reduction: object, denominator: object = None, out_dtype: object = None
 ) -> None:
+    """The arguments that say how the positions' losses become the result."""
+    if reduction not in REDUCTIONS:
+        raise ValueError(f"{reduction} is not a valid value for reduction")
     if out_dtype is not None and not (
         isinstance(out_dtype, torch.dtype) and out_dtype.is_floating_point
     ):
         raise TypeError(f"out_dtype must be a floating-point torch.dtype, not {out_dtype}")
-    check_transform(logit_scale, softcap)
-    check_number("z_loss", z_loss, zero_allowed=True)
-    if not isinstance(inplace_backward, bool):
-        raise TypeError(f"inplace_backward must be a bool, not {type(inplace_backward).__name__}")
     if denominator is not None:
         if reduction != "mean":
             raise ValueError(f"denominator needs reduction='mean', not {reduction!r}")
         if isinstance(denominator, Tensor):
             _check_one_number("denominator", denominator)
         else:
-            check_number("denominator", denominator)
-    if expected_grad is not None:
-        if reduction == "none":
-            raise ValueError("expected_grad needs reduction='mean' or 'sum', not 'none'")
-        if isinstance(expected_grad, Tensor):
-            _check_one_number("expected_grad", expected_grad)
-        elif not isinstance(expected_grad, (float, int, Real)):
-            raise TypeError(
-                'expected_grad must be a number, a tensor or, for CrossEntropyLoss alone, "auto"; '
-                f"not {_kind(expected_grad)}"
+            _number("denominator", denominator)
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be a bool, not {type(value).__name__}")
+
+
+def check_expected_grad(value: object) -> None:
+    if isinstance(value, Tensor):
+        _check_one_number("expected_grad", value)
+    elif value is not None and not isinstance(value, (float, int, Real)):
+        raise TypeError(
+            'expected_grad must be a number, a tensor or, for CrossEntropyLoss alone, "auto"; '
+            f"not {_kind(value)}"
+        )
+
+
+def _scale_and_cap(
+    prefix: str, logit_scale: float, softcap: float | None, temperature: float
+) -> tuple[float, float]:
+    """Dividing both by the temperature divides the capped logits. A cap of 0 is none."""
+    scale = _number(f"{prefix}logit_scale", logit_scale) / temperature
+    factors, cap = {"logit_scale / temperature": scale}, 0.0
+    if softcap is not None:
+        cap = _number(f"{prefix}softcap", softcap) / temperature
+        factors |= {"softcap / temperature": cap, f"logit_scale / {prefix}softcap": scale / cap}
+    for name, factor in factors.items():
+        if not 1 / _LARGEST_FACTOR <= factor <= _LARGEST_FACTOR:
+            raise ValueError(
+                f"{prefix}{name} is {factor:g}, too far from 1 for float32. Keep it from 2**-100 "
+                "to 2**100, or scale the logits or features yourself"
             )
+    return scale, cap
 
 
 def make_options(
     task: int = CROSS_ENTROPY,
     *,
-    ignore_index: int,
+    ignore_index: int = -100,
     label_smoothing: float = 0.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
+    temperature: float = 1.0,
+    beta: float = 0.0,
+    target_logit_scale: float = 1.0,
+    target_softcap: float | None = None,
 ) -> Options:
+    """Checks the numbers of any loss, under their public names, and puts them in `Options`."""
+    check_integer("ignore_index", ignore_index)
+    if not isinstance(label_smoothing, (float, int, Real)):
+        raise TypeError(f"label_smoothing must be a number, not {type(label_smoothing).__name__}")
+    if label_smoothing > 1:  # torch's words; as there, a negative one acts as 0
+        raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {label_smoothing}")
+    if (beta := _number("beta", beta, zero_allowed=True)) > 1:
+        raise ValueError(f"beta must be from 0 to 1, not {beta}")
+    if (z_loss := _number("z_loss", z_loss, zero_allowed=True)) > _LARGEST_FACTOR:
+        raise ValueError(f"z_loss is {z_loss:g}, too large for float32. Keep it below 2**100")
+    temperature = _number("temperature", temperature)
+    scale, cap = _scale_and_cap("", logit_scale, softcap, temperature)
+    teacher_scale, teacher_cap = 1.0, 0.0
+    if task == DIVERGENCE:
+        teacher_scale, teacher_cap = _scale_and_cap(
+            "target_", target_logit_scale, target_softcap, temperature
+        )
     return Options(
         task,
         ignore_index=int(ignore_index),
         label_smoothing=float(label_smoothing) if label_smoothing > 0 else 0.0,
-        logit_scale=float(logit_scale),
-        softcap=0.0 if softcap is None else float(softcap),
-        z_loss=float(z_loss),
-    )
-
-
-def divergence_options(
-    temperature: float,
-    beta: float,
-    *,
-    logit_scale: float = 1.0,
-    softcap: float | None = None,
-    target_logit_scale: float = 1.0,
-    target_softcap: float | None = None,
-) -> Options:
-    """Checks them too. Dividing a scale and its cap by the temperature divides the logits."""
-    check_number("temperature", temperature)
-    check_number("beta", beta, zero_allowed=True)
-    if beta > 1:
-        raise ValueError(f"beta must be from 0 to 1, not {beta}")
-    check_transform(logit_scale, softcap)
-    check_transform(target_logit_scale, target_softcap, "target_")
-    temperature = float(temperature)
-    return Options(
-        DIVERGENCE,
-        beta=float(beta),
-        logit_scale=float(logit_scale) / temperature,
-        softcap=0.0 if softcap is None else float(softcap) / temperature,
-        teacher_scale=float(target_logit_scale) / temperature,
-        teacher_softcap=0.0 if target_softcap is None else float(target_softcap) / temperature,
+        logit_scale=scale,
+        softcap=cap,
+        z_loss=z_loss,
+        beta=beta,
+        one_minus_beta=1 - beta,
+        teacher_scale=teacher_scale,
+        teacher_softcap=teacher_cap,
     )
 
 
@@ -208,16 +219,15 @@ def flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """As the operators take every small tensor. Each step that is not needed would cost time."""
     if tensor.requires_grad or tensor.dtype != dtype:
         tensor = tensor.detach().to(dtype)
-    return tensor.contiguous() if tensor.dim() == 1 else tensor.contiguous().view(-1)
+    return saveable(tensor.contiguous() if tensor.dim() == 1 else tensor.contiguous().view(-1))
 
 
 def flat_if_given(tensor: Tensor | None, like: torch.dtype) -> Tensor | None:
     return None if tensor is None else flat(tensor, statistics_dtype(like))
 
 
-def class_dim(input: Tensor, dim: int | None) -> int:
+def class_dim(rank: int, dim: int | None) -> int:
     """The class dimension, counted from the front."""
-    rank = input.dim()
     if dim is None:
         return 1 if rank > 1 else 0
     check_integer("dim", dim)
@@ -230,7 +240,7 @@ def checked_class_dim(input: Tensor, dim: int) -> int:
     """For the losses that cannot hand an invalid call to torch."""
     check_logits("input", input)
     check_integer("dim", dim)
-    axis = class_dim(input, dim)
+    axis = class_dim(input.dim(), dim)
     if input.shape[axis] == 0:
         raise ValueError(f"input has no classes along dim {dim}")
     return axis
@@ -240,7 +250,7 @@ def on_device(number: float | Tensor, like: Tensor) -> Tensor:
     """A 0-d tensor in the statistics' dtype. A number is filled in, so the host never waits."""
     dtype = statistics_dtype(like.dtype)
     if isinstance(number, Tensor):
-        return (number.reshape(()) if number.dim() else number).to(like.device, dtype)
+        return saveable((number.reshape(()) if number.dim() else number).to(like.device, dtype))
     if torch.compiler.is_compiling():  # torch.full would need a graph for each value
         return torch.ones((), dtype=dtype, device=like.device) * number
     return torch.full((), number, dtype=dtype, device=like.device)

@@ -5,13 +5,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._compat import name_of_group, replace
-from ._kernels import operators
 from ._kernels.arguments import REDUCTIONS
 from ._linear.cross_entropy import chunked_cross_entropy
 from ._linear.head import check_chunking, check_head, check_matrix, plan_chunks, wanted_gradients
-from ._options import check_index_options, check_index_target, check_options, make_options
+from ._logits.sharded import sharded_cross_entropy
+from ._options import check_class_weight, check_index_target, check_reduction, make_options
 from ._parallel import exchange
-from ._parallel.cross_entropy import sharded_cross_entropy
 
 __all__ = ["vocab_parallel_cross_entropy", "vocab_parallel_linear_cross_entropy"]
 
@@ -94,17 +93,8 @@ def vocab_parallel_linear_cross_entropy(
         dtype = check_head(input, linear_weight, linear_bias)
         check_matrix("linear_weight", linear_weight, least_classes=0)
         check_index_target(target, input.shape[:-1], input.device)
-        check_options(
-            reduction,
-            out_dtype=out_dtype,
-            denominator=denominator,
-            logit_scale=logit_scale,
-            softcap=softcap,
-            z_loss=z_loss,
-        )
-        check_index_options(
-            weight, vocab_size, input.device, ignore_index, reduction, label_smoothing
-        )
+        check_reduction(reduction, denominator, out_dtype)
+        check_class_weight(weight, vocab_size, input.device)
         check_chunking(chunk_size, None)
         exchange.check_supported((input, linear_weight, linear_bias, target), denominator)
         options = make_options(
@@ -121,14 +111,9 @@ def vocab_parallel_linear_cross_entropy(
     # The ranks compare arguments first, because the chunks' collectives depend on them.
     wanted = wanted_gradients(input, linear_weight, linear_bias)
     terms = [REDUCTIONS.index(reduction), *input.shape, chunking.chunk_size, dtype.itemsize]
-    target = operators.compare_ranks(
-        chunking.backend,
-        options,
-        target=target.long().contiguous(),
-        columns=columns,
-        terms=[*terms, int(wanted[0]), int(any(wanted))],
-        group=name,
-    )
+    terms += [int(wanted[0]), int(any(wanted))]
+    target = target.long().contiguous()
+    target = exchange.compare_ranks(options, target, columns, terms, chunking.backend, name)
     if columns < width:
         linear_weight = linear_weight[:columns]
         linear_bias = None if linear_bias is None else linear_bias[:columns]

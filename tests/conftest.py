@@ -21,12 +21,6 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(autouse=True)
-def _in_blocks():
-    with backends.always_in_blocks():
-        yield
-
-
 @pytest.fixture(params=backends.params(backends.EVERY))
 def backend(request):
     """Forces each backend in turn, the torch backend too."""

@@ -88,7 +88,7 @@ struct Backend {
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(fused_ce, CPU, m) { register_operators<Backend>(m, "cpu"); }
+STABLE_TORCH_LIBRARY_IMPL(fused_ce_cpu, CPU, m) { register_operators<Backend>(m); }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_ce, m) {
   m.def("cpu_limit_level(int limit) -> int");

@@ -31,7 +31,7 @@ void require_code(int64_t device) {
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(fused_ce, CUDA, m) { register_operators<BackendOn<Queue>>(m, "cuda"); }
+STABLE_TORCH_LIBRARY_IMPL(fused_ce_cuda, CUDA, m) { register_operators<BackendOn<Queue>>(m); }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_ce, m) {
   m.def("cuda_require_code(int device) -> ()");

@@ -101,8 +101,9 @@ class BackendOn {
     // torch's allocator orders reuse on the current stream, so this may be freed once launched.
     MaybeTensor memory;
     const auto workspace = [&](size_t bytes) {
-      memory = new_empty(like, {int64_t(bytes)}, ScalarType::Byte);
-      return memory->mutable_data_ptr();
+      float* data;
+      memory = Allocator(like).allocate(data, {int64_t(bytes / sizeof(float))});
+      return static_cast<void*>(data);
     };
     launch(Context{queue.stream, p ? LaunchTables::find(queue.device, *p) : Tuning{}, workspace});
   }

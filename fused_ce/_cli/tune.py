@@ -13,6 +13,7 @@ from .._bench.command import positive
 from .._bench.machine import Action, default_device, is_out_of_memory, seconds
 from .._kernels import tuning
 from .._kernels.tuning import Row, Table
+from .._logits.route import two_pass_at_any_size
 from .backends import Backend, known_name
 from .check.cases import Case, launch_layout, row_sizes
 from .check.compare import mismatch
@@ -143,7 +144,7 @@ def measure(backend: Backend, dtype: str, options: argparse.Namespace) -> Table:
                 break
             print(f"[{index + 1}/{len(table)}] {dtype} rows of {size} bytes", flush=True)
             tuner = RowTuner(backend, dtype, size, options.shrink)
-            with use_backend(backend.name):
+            with use_backend(backend.name), two_pass_at_any_size():
                 for pass_ in (FORWARD, BACKWARD, TWO_PASS):
                     table[index] = tuner.improve(pass_, table[index])
     finally:

@@ -5,7 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._compat import replace
+
 CROSS_ENTROPY, TOKEN_STATS, DIVERGENCE = range(3)
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 REDUCTIONS = ("mean", "sum", "none")
 # What ranks compare, as int64 words at the start of a message.
 HEADER = ("error", "start", "columns", "size", "options", "targets")
@@ -36,6 +39,7 @@ class Options(NamedTuple):
     softcap: float = 0.0  # 0 for none
     z_loss: float = 0.0
     beta: float = 0.0  # this and the rest are for divergences
+    one_minus_beta: float = 1.0  # kept apart, since taking it from 1 again would lose a tiny beta
     teacher_scale: float = 1.0
     teacher_softcap: float = 0.0
 
@@ -43,9 +47,10 @@ class Options(NamedTuple):
 class Results(NamedTuple):
     """The statistics are of u, where the logit is gain * u: see docs/mathematics.md.
 
-    Their rows are, for cross-entropy: max, sum, mass, gap. For token statistics: max, sum,
+    Their rows are, for cross-entropy: max, excess, mass, gap. For token statistics: max, excess,
     entropy sum, 0. For a divergence: max, sum and divergence from the mixture M, first the
     student's and then the teacher's, so that swapping the halves swaps the roles.
+    The excess is the sum less 1.
     """
 
     # 0-d if reduced, else (positions). Token statistics: log_prob, entropy and logsumexp in rows.
@@ -89,6 +94,19 @@ class LinearResults(NamedTuple):
     prediction: Tensor | None
     stats: Tensor | None
     target_logits: Tensor | None
+
+
+def with_roles_swapped(options: Options) -> Options:
+    """A divergence has the same value with its two sides exchanged, and 1 - beta."""
+    return replace(
+        options,
+        beta=options.one_minus_beta,
+        one_minus_beta=options.beta,
+        logit_scale=options.teacher_scale,
+        softcap=options.teacher_softcap,
+        teacher_scale=options.logit_scale,
+        teacher_softcap=options.softcap,
+    )
 
 
 def gain_of(options: Options) -> float:

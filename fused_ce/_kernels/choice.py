@@ -1,79 +1,39 @@
 """Chooses the backend for a call."""
 
-import collections
 import contextlib
-import dataclasses
 import functools
-import importlib
 import os
-import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
 from .. import _compat
-from . import blocks, native
-from .operators import BACKENDS, define_backend
-
-KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_PREFERENCE = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
+from .arguments import KERNEL_DTYPES
+from .backends import BACKENDS
 
 
 class Explanation(NamedTuple):
-    """Which backend runs a call, and why."""
+    """The name of the backend that runs a call, and why it is that one."""
 
     backend: str
     reason: str
 
 
-@functools.cache
-def _triton() -> Any:
-    """Imported late, because that is slow and fixes TRITON_INTERPRET."""
-    return importlib.import_module(f"{__package__}.triton")
+class _Thread(threading.local):
+    forced: str | None = None
 
 
-define_backend("triton", _triton)
-define_backend("torch", lambda: blocks)
-_registered: dict[str, Callable[[torch.device], str | None]] = {"torch": lambda device: None}
-
-
-def register(name: str, why_missing: Callable[[torch.device], str | None]) -> None:
-    """Adds a native backend that runs only when forced, as the tests' host build of CUDA does."""
-    define_backend(name)
-    _registered[name] = why_missing
+_thread = _Thread()
+_FORCED = "fused_ce.backend"
 
 
 @functools.cache
 def why_missing(name: str, device: torch.device) -> str | None:
     """None if the backend can run on this device, else the cause and the cure."""
-    if name in _registered:
-        return _registered[name](device)
-    if name == "triton" and device.type in _PREFERENCE:
-        try:
-            return _triton().why_not(device)
-        except ImportError as error:
-            return f"Triton does not import ({error}). Install it with `pip install triton`."
-    if name not in _PREFERENCE.get(device.type, ()):
-        return f"it does not take {device.type} tensors."
-    return native.load("cpu") if name == "cpu" else native.why_no_cuda(device.index)
-
-
-@dataclasses.dataclass(eq=False)
-class _Span:
-    """One `use_backend`, and the autograd nodes that were made inside it, by their numbers."""
-
-    backend: str
-    in_backward: bool
-    begin: int
-    end: int = sys.maxsize
-    listed: bool = False
-
-
-_thread = threading.local()
-_spans: collections.deque[_Span] = collections.deque(maxlen=1024)  # those that saw a call
+    return BACKENDS[name].probe(device)
 
 
 def _check_name(name: str) -> None:
@@ -81,54 +41,44 @@ def _check_name(name: str) -> None:
         raise ValueError(f"fused_ce has no backend {name!r}; choose from {', '.join(BACKENDS)}")
 
 
+def _force(name: str | None) -> None:
+    _thread.forced = name
+    if not torch.compiler.is_compiling():
+        _compat.pass_to_backward(_FORCED, name)
+
+
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Makes this thread's calls run on "cpu", "cuda", "triton" or "torch", or else raise."""
+    """Makes this thread's losses run on "cpu", "cuda", "triton" or "torch", or else raise.
+
+    That includes the losses that checkpointing repeats in a backward that starts inside the block.
+    """
     _check_name(name)
-    before, span = (getattr(_thread, "forced", None), getattr(_thread, "span", None)), None
-    if not torch.compiler.is_compiling():
-        span = _Span(name, _compat.running_node_number() is not None, _compat.next_node_number())
-    _thread.forced, _thread.span = name, span
+    before = _thread.forced
+    _force(name)
     try:
         yield
     finally:
-        _thread.forced, _thread.span = before
-        if span:
-            span.end = _compat.next_node_number()
+        _force(before)
 
 
-def _forced(device: torch.device, obstacle: str | None) -> str | None:
-    forced = getattr(_thread, "forced", None)
-    if not torch.compiler.is_compiling() and (forced or _spans):
-        forced = _as_in_forward(forced, device, obstacle)
+def forced_backend() -> str | None:
+    """A GPU's backward runs on a thread of autograd's own."""
+    forced = _thread.forced
+    if forced is None and not torch.compiler.is_compiling():
+        forced = _compat.passed_to_backward(_FORCED)
     return forced or os.environ.get("FUSED_CE_BACKEND")
-
-
-def _as_in_forward(forced: str | None, device: torch.device, obstacle: str | None) -> str | None:
-    """Checkpointing repeats a call during backward, maybe on another thread or after the `with`.
-
-    The node that asks for the repeat reveals which `with` the call was first made in.
-    """
-    span, node = getattr(_thread, "span", None), _compat.running_node_number()
-    if node is None and span and not span.listed:
-        span.listed = True
-        _spans.append(span)
-    if node is None or (span and span.in_backward):
-        return forced
-    name = next((s.backend for s in reversed(_spans.copy()) if s.begin <= node < s.end), None)
-    # Threads number their nodes alike. A backend that would have raised was another thread's.
-    return None if name not in (None, "torch") and (obstacle or why_missing(name, device)) else name
 
 
 @functools.cache
 def _search(device: torch.device) -> tuple[str, str]:
     lost, chosen = [], "torch"
-    for name in _PREFERENCE.get(device.type, ()):
-        if (cause := why_missing(name, device)) is None:
-            chosen = name
-            break
-        if not (name == "cuda" and torch.version.hip):
-            lost.append(f"The {name} backend is missing: {cause}")
+    for backend in BACKENDS.values():
+        if device.type in backend.preferred_on:
+            if (cause := why_missing(backend.name, device)) is None:
+                chosen = backend.name
+                break
+            lost.append(f"The {backend.name} backend is missing: {cause}")
     if lost:
         warnings.warn(f"fused_ce is using its {chosen} backend. {' '.join(lost)}", stacklevel=2)
     return chosen, " ".join(lost) or f"it is the first choice for {device.type} tensors"
@@ -144,16 +94,25 @@ def _available(forced: str | None, device: torch.device) -> tuple[str, str]:
     return forced, "it is forced by use_backend or FUSED_CE_BACKEND"
 
 
-def choose(device: torch.device, obstacle: str | None) -> tuple[str, str]:
-    """The backend and the reason. `obstacle` says why no kernel can take the call, if none can."""
-    forced = _forced(device, obstacle)
-    if obstacle is None:
+def choose_given(
+    forced: str | None, device: torch.device, fallback_reason: str | None
+) -> tuple[str, str]:
+    """The backend and why. `fallback_reason` says why no kernel can take the call, if none can."""
+    if fallback_reason is None:
         return _available(forced, device)
     if forced and forced != "torch":
         _check_name(forced)
-        raise RuntimeError(f"fused_ce: the {forced} backend is forced, but {obstacle}.")
-    return "torch", obstacle
+        raise RuntimeError(f"fused_ce: the {forced} backend is forced, but {fallback_reason}.")
+    return "torch", fallback_reason
+
+
+def choose(device: torch.device, fallback_reason: str | None) -> tuple[str, str]:
+    return choose_given(forced_backend(), device, fallback_reason)
+
+
+def why_no_kernel_takes(dtype: torch.dtype) -> str | None:
+    return None if dtype in KERNEL_DTYPES else f"the kernels do not take {dtype}"
 
 
 def choose_for(device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
-    return choose(device, None if dtype in KERNEL_DTYPES else f"the kernels do not take {dtype}")
+    return choose(device, why_no_kernel_takes(dtype))

@@ -6,10 +6,7 @@ from pathlib import Path
 
 import torch
 
-from . import (
-    operators,  # noqa: F401  (the libraries register against its schemas)
-    tuning,
-)
+from . import tuning
 
 # In the order of Level in csrc/cpu/binding.cpp.
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
@@ -56,6 +53,8 @@ def why_no_cuda(index: int) -> str | None:
     try:
         torch.ops.fused_ce.cuda_require_code(index)
     except RuntimeError as error:
+        if "out of memory" in str(error):  # it may pass, and an answer is kept for good
+            raise torch.OutOfMemoryError(f"CUDA out of memory. {error}") from None
         major, minor = torch.cuda.get_device_capability(index)
         return (
             f"it cannot run on this GPU ({error}). Reinstall with TORCH_CUDA_ARCH_LIST="

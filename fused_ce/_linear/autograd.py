@@ -10,7 +10,7 @@ from torch import Tensor
 from .._autograd import differentiate, is_higher_order
 from .._compat import replace
 from .._device import policy_for
-from .._kernels import operators, reference
+from .._kernels import reference
 from .._kernels.arguments import (
     TOKEN_STATS,
     Chunking,
@@ -22,7 +22,7 @@ from .._kernels.arguments import (
 )
 from .._logits import several_targets
 from .._parallel import exchange
-from . import chunks  # noqa: F401  (it defines the operator)
+from . import chunks
 from .head import whole_logits
 
 _LEARNERS = ("hidden", "linear_weight", "bias")
@@ -44,7 +44,7 @@ class LinearPlan(NamedTuple):
 
 
 def _run(inputs: LinearInputs, plan: LinearPlan, **keywords: Any) -> LinearResults:
-    return operators.linear_chunks(plan.chunking, inputs, plan.options, **keywords)
+    return chunks.linear_chunks(plan.chunking, inputs, plan.options, **keywords)
 
 
 def _save(

@@ -1,10 +1,12 @@
 """The one loop of the linear losses: for each chunk of rows a GEMM, a loss, and two more GEMMs."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._device import Policy, in_huge_pages, policy_for
-from .._kernels import operators
 from .._kernels.arguments import (
     CROSS_ENTROPY,
     Chunking,
@@ -14,6 +16,7 @@ from .._kernels.arguments import (
     Options,
     allocate_linear_results,
 )
+from .._kernels.library import Operator
 from .._parallel import exchange
 from . import gemm
 from .losses import Loss, loss_for, report
@@ -109,7 +112,6 @@ def _kept(inputs: LinearInputs, options: Options) -> Tensor | None:
     return kept if kept.dim() == 1 else kept.any(1)
 
 
-@operators.define_linear_chunks
 def _linear_chunks(
     inputs: LinearInputs,
     upstream: Tensor | None,
@@ -213,3 +215,46 @@ def _add_gradients(head: _Head, at: Rows, count: int, out: LinearResults, first:
         gemm.multiply(gradient.T, head.states, out.weight_sum, accumulate=not first)
     if out.bias_sum is not None:
         gemm.add_rows(head.padded[:count, : head.classes], out.bias_sum)
+
+
+def _named(options: Options, arguments: tuple[Any, ...]) -> dict[str, Any]:
+    tensors = len(LinearInputs._fields)
+    upstream, shortcut, wanted, *how = arguments[tensors:]
+    found = {"inputs": LinearInputs(*arguments[:tensors]), "chunking": Chunking(*how)}
+    return {
+        **found,
+        "upstream": upstream,
+        "shortcut": shortcut,
+        "wanted": wanted,
+        "options": options,
+    }
+
+
+def _fake(options: Options, *arguments: Any) -> tuple[Tensor | None, ...]:
+    call = _named(options, arguments)
+    dtype = call["chunking"].dtype
+    return tuple(allocate_linear_results(call["inputs"], call["wanted"], dtype, options.task))
+
+
+_LINEAR_CHUNKS = Operator(
+    "linear_chunks(str options, Tensor hidden, Tensor linear_weight, Tensor? bias, Tensor? target, "
+    "Tensor? weight, Tensor? teacher_hidden, Tensor? teacher_weight, Tensor? teacher_bias, "
+    "Tensor? upstream, Tensor? shortcut, bool[] wanted, str backend, ScalarType dtype, "
+    "ScalarType? teacher_dtype, bool float32_logits, SymInt chunk_size, str? group)"
+    " -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+    run=lambda options, *arguments: tuple(_linear_chunks(**_named(options, arguments))),
+    fake=_fake,
+)
+
+
+def linear_chunks(
+    chunking: Chunking,
+    inputs: LinearInputs,
+    options: Options,
+    *,
+    wanted: Sequence[bool],
+    upstream: Tensor | None = None,
+    shortcut: Tensor | None = None,
+) -> LinearResults:
+    found = _LINEAR_CHUNKS(options, *inputs, upstream, shortcut, list(wanted), *chunking)
+    return LinearResults(*found)

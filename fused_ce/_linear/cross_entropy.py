@@ -13,9 +13,9 @@ from .._kernels.arguments import Chunking, Options
 from .._logits.cross_entropy import cross_entropy
 from .._logits.token_stats import TokenStats, token_stats
 from .._options import (
-    check_index_options,
+    check_class_weight,
     check_index_target,
-    check_options,
+    check_reduction,
     check_sample_weight,
     flat,
     flat_if_given,
@@ -139,14 +139,7 @@ def linear_cross_entropy(
     statistics carry no gradient, and cost no further GEMM.
     """
     dtype = check_head(input, linear_weight, linear_bias)
-    check_options(
-        reduction,
-        out_dtype=out_dtype,
-        denominator=denominator,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        z_loss=z_loss,
-    )
+    check_reduction(reduction, denominator, out_dtype)
     check_chunking(chunk_size, logits_dtype)
     logits_dtype = checked_logits_dtype(dtype, logits_dtype)
     positions, outputs = input.shape[:-1], linear_weight.shape[:-1]
@@ -209,7 +202,7 @@ def linear_cross_entropy(
         return loss, TokenStats(log_prob, entropy, logsumexp, prediction)
 
     check_index_target(target, positions, input.device)
-    check_index_options(weight, outputs[0], input.device, ignore_index, reduction, label_smoothing)
+    check_class_weight(weight, outputs[0], input.device)
     check_sample_weight(sample_weight, positions, input.device)
     loss, shard = chunked_cross_entropy(
         input,

@@ -5,12 +5,11 @@ from torch import Tensor
 
 from .._autograd import needs_gradient, needs_plain_torch
 from .._compat import replace
-from .._kernels.arguments import LinearInputs, statistics_dtype
+from .._kernels.arguments import DIVERGENCE, LinearInputs, statistics_dtype
 from .._options import (
     check_mask,
-    check_options,
     check_reduction,
-    divergence_options,
+    make_options,
     on_device,
     target_from_mask,
 )
@@ -55,16 +54,16 @@ def linear_kl_div(
     dtype = check_head(input, linear_weight, linear_bias)
     teacher_dtype = check_head(target_input, target_weight, target_bias, TEACHER)
     _check_pair(input, linear_weight, target_input, target_weight)
-    options = divergence_options(
-        temperature,
-        beta,
+    options = make_options(
+        DIVERGENCE,
+        temperature=temperature,
+        beta=beta,
         logit_scale=logit_scale,
         softcap=softcap,
         target_logit_scale=target_logit_scale,
         target_softcap=target_softcap,
     )
-    check_reduction(reduction)
-    check_options(reduction, denominator=denominator)
+    check_reduction(reduction, denominator)
     check_mask(mask, input.shape[:-1], input.device)
     check_chunking(chunk_size, logits_dtype)
     for each in (dtype, teacher_dtype):

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._autograd import needs_plain_torch
 from .._kernels.arguments import TOKEN_STATS, LinearInputs, statistics_dtype
 from .._logits.token_stats import TokenStats, from_rows
-from .._options import check_index_target, check_integer, check_transform, flat, make_options
+from .._options import check_index_target, flat, make_options
 from .autograd import LinearPlan, LinearTokenStatsFunction, composed
 from .head import (
     check_chunking,
@@ -56,8 +56,6 @@ def linear_token_stats(
     check_matrix("linear_weight", linear_weight)
     positions = input.shape[:-1]
     check_index_target(target, positions, input.device, several=True)
-    check_integer("ignore_index", ignore_index)
-    check_transform(logit_scale, softcap)
     check_chunking(chunk_size, logits_dtype)
     options = make_options(
         TOKEN_STATS, ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap

@@ -1,124 +1,27 @@
-"""Connects the operators to autograd, for every loss that starts from whole rows of logits."""
+"""The one autograd function for every loss from logits, sharded or not."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._autograd import differentiate, is_higher_order
-from .._compat import replace
-from .._inplace import claim
+from .._compat import bare_apply, replace
+from .._inplace import aliases_allowed, claim
 from .._kernels import operators, reference
-from .._kernels.arguments import Inputs, Options
-from .._layout import fold_like
+from .._kernels.arguments import DIVERGENCE, Inputs, Results, with_roles_swapped
+from .._kernels.library import raise_if_out_of_memory
+from .._layout import fold, fold_like
+from .._options import flat, flat_if_given, on_device
+from .._parallel import exchange
+from .._saved import guarded, restore, save, saveable
 from . import several_targets
+from .route import Plan
 
 
-class Plan(NamedTuple):
-    """All of a call but the tensors that backward reads."""
-
-    backend: str
-    options: Options
-    reduction: str
-    dtype: torch.dtype  # of the result
-    several_targets: bool = False  # the target is (positions, K)
-    sharers: float = 0  # for an in-place gradient: see _inplace.py
-    expected_upstream: Tensor | None = None  # with this, a mean needs its denominator
-
-
-def run_forward(ctx: Any, inputs: Inputs, plan: Plan) -> Any:
-    """The value, flat, and for token statistics the prediction too."""
-    if plan.several_targets:
-        found = several_targets.forward(plan.backend, inputs, plan.options)
-    else:
-        found = operators.forward(
-            plan.backend,
-            inputs,
-            plan.options,
-            reduction=plan.reduction,
-            upstream=plan.expected_upstream,
-        )
-    value, stats, mean_divisor, prediction, gradient = found
-    ctx.save_for_backward(stats, mean_divisor, *inputs)
-    ctx.plan = plan
-    # Not saved with the rest: the first backward gives it away, and a second must not find it.
-    ctx.written = gradient
-    if prediction is not None:
-        return value, prediction
-    return value if value.dtype == plan.dtype else value.to(plan.dtype)
-
-
-def run_backward(
-    ctx: Any, upstream: Tensor, of_logits: bool, of_teacher: bool
-) -> tuple[Tensor | None, Tensor | None]:
-    """The gradients that are asked for: of the logits, and of a teacher's."""
-    stats, mean_divisor, logits, target, soft, weight, factors, denominator = ctx.saved_tensors
-    divisor = denominator if mean_divisor is None else mean_divisor
-    inputs, plan = Inputs(logits, target, soft, weight, factors, divisor), ctx.plan
-    if is_higher_order(upstream):
-        learners = {"logits": logits} if of_logits else {}
-        learners |= {"soft_target": soft} if of_teacher else {}
-        found = differentiate(
-            lambda **new: reference.forward(replace(inputs, **new), plan.options, plan.reduction),
-            learners,
-            upstream,
-        )
-        return found.get("logits"), found.get("soft_target")
-
-    if soft is not None and not torch.compiler.is_compiling():
-        # A saved-tensor hook, as for offloading, may have changed the layout of just one.
-        inputs = replace(inputs, soft_target=fold_like(soft, -1, logits))
-    if plan.reduction == "none" or upstream.dtype != stats.dtype:
-        upstream = upstream.to(stats.dtype).contiguous()
-    teacher = _teacher_gradient(inputs, stats, upstream, plan) if of_teacher else None
-    return _logits_gradient(ctx, inputs, stats, upstream) if of_logits else None, teacher
-
-
-def _logits_gradient(ctx: Any, inputs: Inputs, stats: Tensor, upstream: Tensor) -> Tensor:
-    plan, gradient, logits = ctx.plan, ctx.written, inputs.logits
-    backend, options, expected = plan.backend, plan.options, plan.expected_upstream
-    if gradient is not None:
-        ctx.written = None
-    # Here too, a hook may have changed the layout.
-    if gradient is None or (gradient.stride(-1) == 1) != (logits.stride(-1) == 1):
-        gradient, expected = claim(logits, plan.sharers) if plan.sharers else None, None
-    if gradient is None:
-        backward = several_targets.backward if plan.several_targets else operators.backward
-        return backward(backend, inputs, options, stats=stats, upstream=upstream)
-    operators.backward_into(
-        backend,
-        inputs,
-        options,
-        stats=stats,
-        upstream=upstream,
-        gradient=gradient,
-        expected_upstream=expected,
-    )
-    return gradient
-
-
-def _teacher_gradient(inputs: Inputs, stats: Tensor, upstream: Tensor, plan: Plan) -> Tensor:
-    """A divergence is the same with the roles swapped, and 1 - beta."""
-    assert inputs.soft_target is not None
-    options = plan.options
-    return operators.backward(
-        plan.backend,
-        replace(inputs, logits=inputs.soft_target, soft_target=inputs.logits),
-        replace(
-            options,
-            beta=1 - options.beta,
-            logit_scale=options.teacher_scale,
-            softcap=options.teacher_softcap,
-            teacher_scale=options.logit_scale,
-            teacher_softcap=options.softcap,
-        ),
-        stats=stats.roll(3, 0),
-        upstream=upstream,
-    )
-
-
-class LogitsFunction(torch.autograd.Function):
-    """`apply(*inputs, plan)`."""
+class FusedLoss(torch.autograd.Function):
+    """`apply(*inputs, plan)` gives the value, flat. Token statistics give a tuple."""
 
     @staticmethod
     def forward(
@@ -131,23 +34,189 @@ class LogitsFunction(torch.autograd.Function):
         denominator: Tensor | None,
         plan: Plan,
     ) -> Any:
-        inputs = Inputs(logits, target, soft_target, weight, sample_weight, denominator)
-        return run_forward(ctx, inputs, plan)
+        ctx.plan = plan
+        if plan.direct:
+            kernels, options, reduction = plan.direct
+            try:
+                value, stats, divisor, prediction, _ = kernels.forward.default(
+                    options, logits, target, soft_target, weight, sample_weight, denominator,
+                    reduction, None,
+                )  # fmt: skip
+            except RuntimeError as error:
+                raise_if_out_of_memory(error, logits)
+                raise
+            keep = ctx.save_for_backward
+        else:
+            inputs = Inputs(logits, target, soft_target, weight, sample_weight, denominator)
+            value, stats, divisor, prediction, _ = _forward(ctx, inputs, plan)
+            keep = functools.partial(save, ctx)
+        divisor = denominator if divisor is None else divisor
+        keep(logits, target, soft_target, weight, sample_weight, divisor, stats)
+        if prediction is not None:
+            ctx.mark_non_differentiable(stats)
+            return value, prediction, stats
+        return value if value.dtype is plan.dtype else value.to(plan.dtype)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, of_prediction: Tensor | None = None) -> Any:
-        needs = ctx.needs_input_grad
-        of_logits, of_teacher = run_backward(ctx, upstream, needs[0], needs[2])
-        return *Inputs(of_logits, soft_target=of_teacher), None  # type: ignore[arg-type]
+    def backward(ctx: Any, upstream: Tensor, *unused: Tensor) -> Any:
+        plan = ctx.plan
+        saved = ctx.saved_tensors if plan.direct else restore(ctx)
+        logits, target, soft_target, weight, sample_weight, divisor, stats = saved
+        if plan.shard is not None:
+            exchange.refuse_higher_order()
+        elif is_higher_order(upstream):
+            inputs = Inputs(logits, target, soft_target, weight, sample_weight, divisor)
+            return _differentiable_backward(inputs, plan, upstream)
+        if upstream.dtype is not stats.dtype or not upstream.is_contiguous():
+            upstream = _for_kernels(upstream, stats.dtype)
+        if plan.direct:
+            kernels, options, _ = plan.direct
+            try:
+                gradient = kernels.backward.default(
+                    options, logits, target, soft_target, weight, sample_weight, divisor,
+                    stats, upstream,
+                )  # fmt: skip
+            except RuntimeError as error:
+                raise_if_out_of_memory(error, logits)
+                raise
+            return gradient, None, None, None, None, None, None
+        if ctx.versions and soft_target is not None:
+            # A saved-tensor hook, as for offloading, may have changed the layout of just one.
+            soft_target = fold_like(soft_target, -1, logits)
+        inputs = Inputs(logits, target, soft_target, weight, sample_weight, divisor)
+        if plan.options.task != DIVERGENCE:
+            return _backward(ctx, inputs, plan, stats, upstream), *[None] * 6
+        student_learns, _, teacher_learns, *_ = ctx.needs_input_grad
+        of_teacher = _teacher_gradient(inputs, plan, stats, upstream) if teacher_learns else None
+        gradient = _backward(ctx, inputs, plan, stats, upstream) if student_learns else None
+        return gradient, None, of_teacher, None, None, None, None
 
 
-class EverydayFunction(torch.autograd.Function):
-    """The same with no optional input, since each argument costs a small batch time."""
+apply_eagerly = bare_apply(FusedLoss)
 
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, target: Tensor, plan: Plan) -> Any:
-        return run_forward(ctx, Inputs(logits, target), plan)
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
-        return run_backward(ctx, upstream, of_logits=True, of_teacher=False)[0], None, None
+def prepare(
+    plan: Plan,
+    input: Tensor,
+    target: Tensor | None,
+    weight: Tensor | None = None,
+    sample_weight: Tensor | None = None,
+    denominator: float | Tensor | None = None,
+    teacher: Tensor | None = None,
+) -> tuple[Inputs, Plan]:
+    """A call's tensors as the operators take them."""
+    logits, soft_target = fold(input, plan.axis, plan.folded_shape), None
+    if teacher is not None:
+        # A view, since dynamo refuses one tensor as two arguments.
+        soft_target = fold_like(saveable(teacher), plan.axis, logits).view_as(logits)
+        logits = saveable(logits) if teacher.requires_grad else logits
+    elif target is not None and target.is_floating_point():
+        soft_target, target = fold_like(target, plan.axis, logits), None
+    if target is not None:
+        indices = flat(target, torch.int64)
+        target = indices.view(-1, target.shape[-1]) if plan.several_targets else indices
+    inputs = Inputs(
+        logits,
+        target,
+        soft_target,
+        None if weight is None else flat_if_given(weight, input.dtype),
+        None if sample_weight is None else flat_if_given(sample_weight, input.dtype),
+        None if denominator is None else on_device(denominator, input),
+    )
+    return inputs, replace(plan, aliases=aliases_allowed(input, logits)) if plan.inplace else plan
+
+
+def by_position(loss: Tensor, plan: Plan) -> Tensor:
+    is_shaped = plan.reduction != "none" or len(plan.positions) == 1
+    return loss if is_shaped else loss.view(plan.positions)
+
+
+def apply(inputs: Inputs, plan: Plan) -> Any:
+    if not torch.compiler.is_compiling():
+        return apply_eagerly(*inputs, plan)
+    found = FusedLoss.apply(*inputs, plan)
+    if isinstance(found, Tensor):
+        return guarded(found, *inputs)
+    value, prediction, stats = found
+    return guarded(value, *inputs), prediction, stats
+
+
+def _unpadded(tensor: Tensor, plan: Plan) -> Tensor:
+    if plan.shard is None or plan.shard.columns == tensor.shape[-1]:
+        return tensor
+    return tensor[..., : plan.shard.columns]
+
+
+def _forward(ctx: Any, inputs: Inputs, plan: Plan) -> Results:
+    backend, options, reduction = plan.backend, plan.options, plan.reduction
+    if plan.shard is not None:
+        inputs = replace(inputs, logits=_unpadded(inputs.logits, plan))
+        return exchange.sharded_forward(backend, inputs, options, reduction, plan.shard.group)
+    if plan.several_targets:
+        return several_targets.forward(backend, inputs, options)
+    if plan.guess is None:
+        return operators.forward(backend, inputs, options, reduction=reduction)
+    divisor, expected = operators.prepare_two_pass(
+        backend, inputs, options, reduction=reduction, guess=plan.guess, dtype=plan.dtype
+    )
+    inputs = replace(inputs, denominator=divisor)
+    found = operators.forward(backend, inputs, options, reduction=reduction, upstream=expected)
+    # Not saved with the rest: the first backward gives it away, and a second must not find it.
+    ctx.written = found.gradient, expected
+    return replace(found, mean_divisor=divisor)
+
+
+def _for_kernels(upstream: Tensor, dtype: torch.dtype) -> Tensor:
+    # The gradient of a sum or a mean repeats one number.
+    if not torch.compiler.is_compiling() and upstream.stride() == (0,):
+        upstream = upstream.as_strided((), ())
+    return (upstream if upstream.dtype is dtype else upstream.to(dtype)).contiguous()
+
+
+def _backward(ctx: Any, inputs: Inputs, plan: Plan, stats: Tensor, upstream: Tensor) -> Tensor:
+    logits, gradient, expected = inputs.logits, None, None
+    if plan.guess is not None:
+        (gradient, expected), ctx.written = ctx.written, (None, None)
+    if gradient is None:
+        gradient = claim(logits, plan.aliases)
+    real = _unpadded(logits, plan)
+    if real.numel() == 0:
+        return torch.zeros_like(logits)
+    call = (plan.backend, replace(inputs, logits=real), plan.options)
+    if gradient is None and real is logits:
+        backward = several_targets.backward if plan.several_targets else operators.backward
+        return backward(*call, stats=stats, upstream=upstream)
+    gradient = torch.empty_like(logits) if gradient is None else gradient
+    if real is not logits:
+        gradient[..., real.shape[-1] :] = 0
+    operators.backward_into(
+        *call,
+        stats=stats,
+        upstream=upstream,
+        gradient=_unpadded(gradient, plan),
+        expected_upstream=expected,
+        seen_upstream=plan.guess if plan.learns_guess and isinstance(plan.guess, Tensor) else None,
+    )
+    return gradient
+
+
+def _teacher_gradient(inputs: Inputs, plan: Plan, stats: Tensor, upstream: Tensor) -> Tensor:
+    """The student's formula, with the roles swapped."""
+    of_student, of_teacher = stats.chunk(2)
+    return operators.backward(
+        plan.backend,
+        replace(inputs, logits=inputs.soft_target, soft_target=inputs.logits),
+        with_roles_swapped(plan.options),
+        stats=torch.cat([of_teacher, of_student]),
+        upstream=upstream,
+    )
+
+
+def _differentiable_backward(inputs: Inputs, plan: Plan, upstream: Tensor) -> tuple[Any, ...]:
+    sides = {"logits": inputs.logits, "soft_target": inputs.soft_target}
+    found = differentiate(
+        lambda **new: reference.forward(replace(inputs, **new), plan.options, plan.reduction),
+        {name: x for name, x in sides.items() if x is not None and x.requires_grad},
+        upstream,
+    )
+    return *(found.get(name) for name in Inputs._fields), None

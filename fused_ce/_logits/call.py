@@ -1,136 +1,156 @@
-"""One call of the drop-in loss: its arguments, and whether torch would accept them."""
+"""Plans a call of the drop-in loss. One that torch might not accept is left for torch to judge."""
 
 import warnings
 from numbers import Integral, Real
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._autograd import PLAIN_TYPES
 from .._compat import replace
-from .._device import is_autocast
-from .._kernels.arguments import REDUCTIONS, Options
-from .._layout import position_shape
-from .._options import check_options, class_dim, make_options
+from .._kernels.arguments import REDUCTIONS
+from .._layout import without
+from .._options import check_flag, check_reduction, class_dim, loss_dtype, make_options
+from .route import Mode, Path, Plan, Spec, route, spec_of
 from .scriptable import current_reduction
 
 
-class Call(NamedTuple):
-    """The arguments of `cross_entropy`, in its order."""
-
-    input: Tensor
-    target: Tensor
-    weight: Tensor | None = None
-    size_average: bool | None = None
-    ignore_index: int = -100
-    reduce: bool | None = None
-    reduction: str = "mean"
-    label_smoothing: float = 0.0
-    dim: int | None = None
-    out_dtype: torch.dtype | None = None
-    denominator: float | Tensor | None = None
-    logit_scale: float = 1.0
-    softcap: float | None = None
-    z_loss: float = 0.0
-    inplace_backward: bool = False
-    expected_grad: float | Tensor | None = None
-    sample_weight: Tensor | None = None
-
-
-def checked(call: Call, warn: bool = True) -> Call:
-    """Checks our keywords, and reads torch's older and looser forms as torch does."""
-    reduction = current_reduction(call.size_average, call.reduce, call.reduction)
-    if call.size_average is not None or call.reduce is not None:
+def modern_arguments(
+    size_average: bool | None,
+    ignore_index: Any,
+    reduce: bool | None,
+    reduction: str,
+    smoothing: Any,
+) -> tuple[Any, str, Any]:
+    """`ignore_index`, `reduction` and `label_smoothing`, from torch's older and looser forms."""
+    current = current_reduction(size_average, reduce, reduction)
+    if size_average is not None or reduce is not None:
         note = "size_average and reduce args will be deprecated"
     else:
-        note = "reduction='elementwise_mean' is deprecated" if reduction != call.reduction else ""
+        note = "reduction='elementwise_mean' is deprecated" if current != reduction else ""
     if note:
-        if warn:
-            warnings.warn(f"{note}, please use reduction='{reduction}' instead.", stacklevel=3)
-        call = replace(call, reduction=reduction, size_average=None, reduce=None)
-    smoothing, index = call.label_smoothing, call.ignore_index
+        warnings.warn(f"{note}, please use reduction='{current}' instead.", stacklevel=3)
     if isinstance(smoothing, Tensor) and smoothing.dim() == 0 and not smoothing.requires_grad:
-        call = replace(call, label_smoothing=float(smoothing))
-    if isinstance(index, Tensor) and index.numel() == 1 and type(index.item()) is int:
-        call = replace(call, ignore_index=index.item())
-    check_options(
-        call.reduction,
-        out_dtype=call.out_dtype,
-        denominator=call.denominator,
-        logit_scale=call.logit_scale,
-        softcap=call.softcap,
-        z_loss=call.z_loss,
-        inplace_backward=call.inplace_backward,
-        expected_grad=call.expected_grad,
+        smoothing = float(smoothing)
+    if isinstance(ignore_index, Tensor) and ignore_index.numel() == 1:
+        ignore_index = ignore_index.item() if type(ignore_index.item()) is int else ignore_index
+    return ignore_index, current, smoothing
+
+
+def plan_cross_entropy(
+    mode: Mode,
+    described_input: Any,
+    described_target: Any,
+    described_weight: Any,
+    described_sample_weight: Any,
+    described_denominator: Any,
+    autocast: bool,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    dim: int | None,
+    out_dtype: torch.dtype | None,
+    logit_scale: float,
+    softcap: float | None,
+    z_loss: float,
+    inplace_backward: bool,
+    has_guess: bool,
+) -> Plan:
+    """The first five are from `describe`."""
+    input, target, weight = map(spec_of, (described_input, described_target, described_weight))
+    has_valid_numbers = (
+        isinstance(ignore_index, (int, Integral))
+        and type(ignore_index) is not bool
+        and -(2**63) <= ignore_index < 2**63
+        and isinstance(label_smoothing, (float, Real))
+        and not label_smoothing > 1
+        and reduction in REDUCTIONS
     )
-    return call
-
-
-def is_torchs_loss(call: Call) -> bool:
-    """Whether no keyword of ours changes the result, `dim` aside."""
-    return (
-        call.out_dtype is None
-        and call.denominator is None
-        and call.softcap is None
-        and call.sample_weight is None
-        and call.logit_scale == 1
-        and call.z_loss == 0
+    options = make_options(
+        ignore_index=ignore_index if has_valid_numbers else -100,
+        label_smoothing=label_smoothing if has_valid_numbers else 0.0,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        z_loss=z_loss,
     )
-
-
-def options_of(call: Call) -> Options:
-    return make_options(
-        ignore_index=call.ignore_index,
-        label_smoothing=call.label_smoothing,
-        logit_scale=call.logit_scale,
-        softcap=call.softcap,
-        z_loss=call.z_loss,
+    check_reduction("mean", out_dtype=out_dtype)
+    check_flag("inplace_backward", inplace_backward)
+    stock = Plan(
+        Path.STOCK,
+        "torch",
+        "the arguments look invalid, so torch judges them",
+        options,
+        reduction,
+        torch.float32,
     )
+    if input is None or target is None or (weight is None and described_weight is not None):
+        return stock
 
-
-def in_range(ignore_index: int, label_smoothing: float | Real) -> bool:
-    return -(2**63) <= ignore_index < 2**63 and not float(label_smoothing) > 1
-
-
-def is_regular(call: Call) -> bool:
-    """Whether torch is known to accept this call."""
-    input, target, weight = call.input, call.target, call.weight
+    dtype = input.dtype
+    if is_soft := target.dtype.is_floating_point:
+        dtype = torch.promote_types(dtype, target.dtype)
+        dtype = dtype if weight is None else torch.promote_types(dtype, weight.dtype)
+    dtype, axis = loss_dtype(dtype, autocast, out_dtype), class_dim(len(input.shape), dim)
     if not (
-        isinstance(input, Tensor)
-        and isinstance(target, Tensor)
-        and isinstance(call.ignore_index, (int, Integral))
-        and type(call.ignore_index) is not bool
-        and isinstance(call.label_smoothing, (float, Real))
-        and in_range(int(call.ignore_index), call.label_smoothing)
-        and call.reduction in REDUCTIONS
-        and input.is_floating_point()
-        and input.layout == target.layout == torch.strided
+        has_valid_numbers
+        and _is_regular_target(input, target, axis, dim, ignore_index)
+        and (weight is None or _is_regular_weight(mode, input, weight, axis, is_soft, autocast))
+    ):
+        return replace(stock, dtype=dtype, axis=axis)
+    return route(
+        mode,
+        options,
+        input,
+        axis,
+        reduction,
+        dtype,
+        target=None if is_soft else target,
+        probabilities=target if is_soft else None,
+        weight=weight,
+        others=(spec_of(described_sample_weight), spec_of(described_denominator)),
+        has_denominator=described_denominator is not None,
+        inplace=inplace_backward,
+        has_guess=has_guess,
+    )
+
+
+def _is_strided(spec: Spec) -> bool:
+    return spec.strides is not None or spec.kind not in PLAIN_TYPES
+
+
+def _is_regular_target(
+    input: Spec, target: Spec, axis: int, dim: int | None, ignore_index: int
+) -> bool:
+    shape = input.shape
+    if not (
+        input.dtype.is_floating_point
+        and _is_strided(input)
+        and _is_strided(target)
         and input.device == target.device
+        and len(shape) > 0
+        and shape[axis] > 0
     ):
         return False
-    shape, target_shape, axis = input.shape, target.shape, class_dim(input, call.dim)
-    if not shape or shape[axis] == 0:
-        return False
-    soft = len(target_shape) == len(shape) and target_shape == shape
-    if weight is not None and not (
-        isinstance(weight, Tensor)
-        and weight.shape == (shape[axis],)
-        and weight.device == input.device
-        and weight.is_floating_point()
-        and (soft or weight.dtype == input.dtype or _autocast_unifies(input, weight))
-        and (soft or not (weight.requires_grad and torch.is_grad_enabled()))
-    ):
-        return False
-    if soft:
-        return target.is_floating_point() and int(call.ignore_index) < 0
+    if len(target.shape) == len(shape) and target.shape == shape:
+        return target.dtype.is_floating_point and int(ignore_index) < 0
     if target.dtype != torch.int64 and not (
-        target.dtype == torch.uint8 and (len(shape) <= 2 or call.dim is not None)
+        target.dtype == torch.uint8 and (len(shape) <= 2 or dim is not None)
     ):
         return False
     if len(shape) == 1:
-        return target_shape == () or target_shape == (1,)
-    return target_shape == position_shape(input, axis)
+        return target.shape == () or target.shape == (1,)
+    return target.shape == without(shape, axis)
 
 
-def _autocast_unifies(input: Tensor, weight: Tensor) -> bool:
-    return is_autocast(input.device) and torch.float64 not in (input.dtype, weight.dtype)
+def _is_regular_weight(
+    mode: Mode, input: Spec, weight: Spec, axis: int, is_soft: bool, autocast: bool
+) -> bool:
+    is_unified = autocast and torch.float64 not in (input.dtype, weight.dtype)
+    return (
+        weight.shape == (input.shape[axis],)
+        and weight.device == input.device
+        and weight.dtype.is_floating_point
+        and (is_soft or weight.dtype == input.dtype or is_unified)
+        and (is_soft or not (weight.requires_grad and mode.grad_enabled))
+    )

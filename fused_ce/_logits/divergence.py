@@ -1,22 +1,23 @@
 """Kullback-Leibler and Jensen-Shannon divergences between two sets of logits."""
 
+from typing import Any
+
 from torch import Tensor
 
 from .._kernels import reference
-from .._kernels.arguments import Inputs, Options, statistics_dtype
-from .._layout import fold, fold_like, position_shape
+from .._kernels.arguments import DIVERGENCE, Inputs, Options, statistics_dtype
+from .._layout import position_shape
 from .._options import (
     check_logits,
     check_mask,
-    check_options,
     check_reduction,
     checked_class_dim,
-    divergence_options,
+    make_options,
     on_device,
     target_from_mask,
 )
-from .autograd import LogitsFunction, Plan
-from .route import Path, route_for
+from . import autograd
+from .route import Mode, Path, Plan, Spec, describe, look_up, route, spec_of
 
 
 def kl_div_with_logits(
@@ -47,11 +48,20 @@ def kl_div_with_logits(
             f"target_logits must match input's shape {tuple(input.shape)} and device "
             f"{input.device}, not {tuple(target_logits.shape)} on {target_logits.device}"
         )
-    options = divergence_options(temperature, beta)
-    check_reduction(reduction)
-    check_options(reduction, denominator=denominator)
+    options = make_options(DIVERGENCE, temperature=temperature, beta=beta)
+    check_reduction(reduction, denominator)
     check_mask(mask, position_shape(input, axis), input.device)
     return divergence(input, target_logits, axis, options, reduction, mask, denominator)
+
+
+def _plan(
+    mode: Mode, options: Options, axis: int, reduction: str, student: Any, teacher: Any, *rest: Any
+) -> Plan:
+    logits, others = Spec(*student), tuple(spec_of(each) for each in rest)
+    dtype = statistics_dtype(logits.dtype)
+    return route(
+        mode, options, logits, axis, reduction, dtype, teacher=Spec(*teacher), others=others
+    )
 
 
 def divergence(
@@ -64,17 +74,12 @@ def divergence(
     denominator: float | Tensor | None,
 ) -> Tensor:
     """From checked arguments."""
-    route = route_for(input, axis, (teacher, mask), (denominator,))
+    described = [describe(each) for each in (input, teacher, mask, denominator)]
+    plan = look_up(_plan, options, axis, reduction, *described)
     target = None if mask is None else target_from_mask(mask)
+    if plan.path is Path.OPERATORS:
+        prepared = autograd.prepare(plan, input, target, denominator=denominator, teacher=teacher)
+        return autograd.by_position(autograd.apply(*prepared), plan)
     divisor = None if denominator is None else on_device(denominator, input)
-    if route.path is Path.COMPOSED:
-        logits, teacher = input.movedim(axis, -1), teacher.movedim(axis, -1)
-        inputs = Inputs(logits, target, teacher, denominator=divisor)
-        loss = reference.forward(inputs, options, reduction)
-    else:
-        logits = fold(input, axis)
-        # A view, since dynamo refuses one tensor as two arguments.
-        teacher = fold_like(teacher, axis, logits).view_as(logits)
-        plan = Plan(route.backend, options, reduction, statistics_dtype(input.dtype))
-        loss = LogitsFunction.apply(*Inputs(logits, target, teacher, denominator=divisor), plan)
-    return loss.view(position_shape(input, axis)) if reduction == "none" else loss
+    inputs = Inputs(input.movedim(axis, -1), target, teacher.movedim(axis, -1), denominator=divisor)
+    return autograd.by_position(reference.forward(inputs, options, reduction), plan)

@@ -1,20 +1,22 @@
 """The loss as a public autograd function, for users to call or to subclass."""
 
+import contextlib
 import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._autograd import differentiate, needs_plain_torch
-from .._compat import replace
+from .._autograd import PLAIN_TYPES, differentiate, needs_plain_torch
+from .._device import is_autocast
+from .._kernels.choice import use_backend
 from .._layout import unfold
-from .._options import class_dim
-from .autograd import run_backward, run_forward
-from .call import Call, checked
-from .cross_entropy import cross_entropy, follow, positions_of, prepare, route
-from .route import Path, Route
+from .._saved import restore, save
+from .autograd import FusedLoss, by_position, prepare
+from .cross_entropy import SIGNATURE, cross_entropy, plan_of, with_guess
+from .route import Path
 
+_NAMES = tuple(SIGNATURE.parameters)
 _DIFFERENTIABLE = ("input", "target", "weight", "denominator")
 
 
@@ -23,8 +25,9 @@ class _TracedThroughApply(type(torch.autograd.Function)):  # type: ignore[misc]
 
 
 class FusedCrossEntropyFunction(torch.autograd.Function, metaclass=_TracedThroughApply):
-    """`apply` and `forward` take the arguments of `cross_entropy`.
+    """`cross_entropy` as an autograd function, to call or to subclass.
 
+    `apply` and `forward` take the arguments of `cross_entropy`, all by position if you like.
     `backward` returns one gradient for each of them, in that order.
     """
 
@@ -35,7 +38,7 @@ class FusedCrossEntropyFunction(torch.autograd.Function, metaclass=_TracedThroug
             or not torch.is_grad_enabled()
             or needs_plain_torch(*args, *kwargs.values())
         ):
-            return cross_entropy(**Call(*args, **kwargs)._asdict())
+            return cross_entropy(**dict(zip(_NAMES, args, strict=False)), **kwargs)
         if kwargs:  # autograd follows only positional arguments
             bound = inspect.signature(cls.forward).bind(None, *args, **kwargs)
             bound.apply_defaults()
@@ -64,48 +67,54 @@ class FusedCrossEntropyFunction(torch.autograd.Function, metaclass=_TracedThroug
         expected_grad: float | Tensor | None = None,
         sample_weight: Tensor | None = None,
     ) -> Tensor:
-        call = checked(
-            Call(
-                input, target, weight, size_average, ignore_index, reduce, reduction,
-                label_smoothing, dim, out_dtype, denominator, logit_scale, softcap, z_loss,
-                inplace_backward, expected_grad, sample_weight,
-            )
+        values = (
+            input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing,
+            dim, out_dtype, denominator, logit_scale, softcap, z_loss, inplace_backward,
+            expected_grad, sample_weight,
         )  # fmt: skip
-        # With grad, so that the route is the caller's, and saved views lead back to the input.
+        call = dict(zip(_NAMES, values, strict=True))
+        # With grad, so that the plan is the caller's, and saved views lead back to the input.
         with torch.enable_grad():
-            ctx.route = found = route(call)
-            if found.path is Path.OPERATORS:
-                inputs, plan = prepare(call, found.backend)
-            else:
-                return _forward_in_torch(ctx, found, call)
-        ctx.layout = tuple(input.shape), class_dim(input, dim)
-        loss = run_forward(ctx, inputs, plan)
+            plan = plan_of(call) if type(input) in PLAIN_TYPES else None
+            if plan is None or plan.path is not Path.OPERATORS:
+                return _forward_in_torch(ctx, call)
+            plan = with_guess(plan, expected_grad, input.device) if plan.two_pass else plan
+            inputs, plan = prepare(plan, input, target, weight, sample_weight, denominator)
+        ctx.call, ctx.shape = None, tuple(input.shape)
         # Autograd would refuse `loss *= k` on a view.
-        return loss.view(positions_of(call)).detach() if call.reduction == "none" else loss
+        return by_position(FusedLoss.forward(ctx, *inputs, plan), plan).detach()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        if ctx.route.path is Path.OPERATORS:
+        if ctx.call is None:
             flat = upstream.reshape(-1) if ctx.plan.reduction == "none" else upstream
-            gradient, _ = run_backward(ctx, flat, of_logits=True, of_teacher=False)
-            assert gradient is not None
-            found = {"input": unfold(gradient, *ctx.layout)}
+            gradient, *_ = FusedLoss.backward(ctx, flat)
+            found = {"input": unfold(gradient, ctx.shape, ctx.plan.axis)}
         else:
             found = _backward_in_torch(ctx, upstream)
-        return tuple(found.get(name) for name in Call._fields)
+        return tuple(found.get(name) for name in _NAMES)
 
 
-def _forward_in_torch(ctx: Any, found: Route, call: Call) -> Tensor:
-    tensors = {name: x for name, x in call._asdict().items() if isinstance(x, Tensor)}
-    ctx.save_for_backward(*tensors.values())
-    ctx.names, ctx.call = list(tensors), replace(call, **dict.fromkeys(tensors))
-    return follow(found, call).detach()
+def _forward_in_torch(ctx: Any, call: dict[str, Any]) -> Tensor:
+    loss = cross_entropy(**call).detach()
+    tensors = {name: x for name, x in call.items() if isinstance(x, Tensor)}
+    save(ctx, *tensors.values())
+    ctx.names, ctx.call = list(tensors), call | dict.fromkeys(tensors)
+    ctx.autocast = is_autocast(loss.device)
+    return loss
 
 
 def _backward_in_torch(ctx: Any, upstream: Tensor) -> dict[str, Tensor]:
-    tensors = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-    learners = {k: x for k, x in tensors.items() if k in _DIFFERENTIABLE and x.requires_grad}
-    if not learners:
+    """Repeats forward, as it ran: under its autocast, and on torch operations."""
+    tensors = dict(zip(ctx.names, restore(ctx), strict=True))
+    inputs = {k: x for k, x in tensors.items() if k in _DIFFERENTIABLE and x.requires_grad}
+    if not inputs:
         return {}
-    call = replace(ctx.call, **tensors)
-    return differentiate(lambda **new: follow(ctx.route, replace(call, **new)), learners, upstream)
+
+    def loss(**new: Tensor) -> Tensor:
+        kind = upstream.device.type
+        with torch.autocast(kind) if ctx.autocast else contextlib.nullcontext():
+            return cross_entropy(**ctx.call | tensors | new)
+
+    with use_backend("torch"):
+        return differentiate(loss, inputs, upstream)

@@ -1,56 +1,252 @@
-"""Where a call on logits runs. Each call is routed once, and `explain` reads the same route."""
+"""From a call on logits to its plan, which `explain` reads too.
 
+A plan follows from plain values that describe the call, so `look_up` works each one out only once.
+"""
+
+import contextlib
 import enum
-from typing import NamedTuple
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._autograd import needs_gradient, needs_plain_torch
+from .._autograd import PLAIN_TYPES, SUBCLASS_REASON, transform_in_progress
+from .._compat import has_saved_tensor_hooks
 from .._device import policy_for
-from .._kernels.choice import KERNEL_DTYPES, choose, choose_for
+from .._kernels.arguments import REDUCTIONS, Options, statistics_dtype
+from .._kernels.backends import BACKENDS
+from .._kernels.choice import choose_given, forced_backend, why_missing, why_no_kernel_takes
+from .._kernels.library import encode
+from .._kernels.schemas import Operators
+from .._layout import folded_shape, without
+
+
+class Spec(NamedTuple):
+    """All that a plan may depend on in a tensor."""
+
+    kind: type
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # None for a subclass, or a sparse tensor
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+
+class Mode(NamedTuple):
+    """All that a plan may depend on in torch's state and ours."""
+
+    compiling: bool
+    grad_enabled: bool
+    has_hooks: bool  # on saved tensors, as for checkpointing or offloading
+    transform: str | None  # a feature that needs to see plain torch operations
+    forced_backend: str | None
 
 
 class Path(enum.Enum):
     OPERATORS = enum.auto()  # our autograd function, on any backend
     COMPOSED = enum.auto()  # differentiable torch operations
-    SHARDED = enum.auto()  # a DTensor's own columns on each rank
     STOCK = enum.auto()  # torch's own loss
 
 
-class Route(NamedTuple):
+class Shard(NamedTuple):
+    group: str
+    columns: int  # without the padding
+
+
+class Plan(NamedTuple):
+    """All of a call but its tensors."""
+
     path: Path
     backend: str
     reason: str
+    options: Options
+    reduction: str
+    dtype: torch.dtype  # of the result
+    axis: int = 0  # of the classes
+    positions: tuple[int, ...] = ()
+    folded_shape: tuple[int, ...] | None = None
+    is_prepared: bool = False  # the tensors are as the operators take them
+    several_targets: bool = False  # the target is (positions, K)
+    shard: Shard | None = None
+    inplace: bool = False
+    two_pass: bool = False
+    # Where forward and backward are one operator each: those, with their constant arguments.
+    direct: "tuple[Operators, str, int] | None" = None
+    # These differ between the calls of one plan.
+    aliases: float = 0  # for an in-place gradient: see _inplace.py
+    guess: float | Tensor | None = None  # of the upstream gradient, in two-pass mode
+    learns_guess: bool = False  # so backward writes the real one over it
 
 
-def _too_small_for_blocks(logits: Tensor, axis: int) -> bool:
-    """torch's softmax loses small terms from a long float32 sum, so those stay in blocks."""
-    accurate = logits.dtype == torch.float64 or logits.shape[axis] <= 16
-    return accurate and logits.numel() <= policy_for(logits.device).few_elements
+def describe(value: Any) -> Any:
+    """The fields of `Spec`, in a bare tuple since that is quicker; or the type of a non-tensor."""
+    kind = type(value)
+    if kind in PLAIN_TYPES and value.layout is torch.strided:
+        return kind, value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+    if isinstance(value, Tensor):
+        return kind, value.shape, None, value.dtype, value.device, value.requires_grad
+    return None if value is None else kind
 
 
-def route_for(
-    logits: Tensor,
-    axis: int,
-    operands: tuple[Tensor | None, ...],
-    constants: tuple[object, ...] = (),
-) -> Route:
-    """For checked arguments. The operators give no gradient for the `constants`."""
-    if logits.numel() == 0:
-        return Route(Path.COMPOSED, "torch", "the input is empty, so there is no kernel to run")
-    obstacle = needs_plain_torch(logits, *operands, *constants)
-    for dtype in [tensor.dtype for tensor in (logits, *operands) if tensor is not None]:
-        # The torch backend's operators work in float64 for logits in float64.
-        if dtype.is_floating_point and dtype not in KERNEL_DTYPES and logits.dtype != torch.float64:
-            obstacle = f"the kernels do not take {dtype}"
-    if obstacle is None and needs_gradient(*constants):
-        obstacle = "the kernels give no gradient for the target, weight or denominator"
-    if obstacle is not None:
-        return Route(Path.COMPOSED, *choose(logits.device, obstacle))
-    backend, reason = choose_for(logits.device, logits.dtype)
-    # The compiler fuses torch operations better than the torch backend can.
-    whole = backend == "torch" and (
-        torch.compiler.is_compiling() or _too_small_for_blocks(logits, axis)
+def spec_of(described: Any) -> Spec | None:
+    return Spec(*described) if isinstance(described, tuple) else None
+
+
+def _plan(planner: Callable[..., Plan], *described: Any) -> Plan:
+    fields = len(Mode._fields)
+    return planner(Mode(*described[:fields]), *described[fields:])
+
+
+_known_plan = functools.lru_cache(maxsize=1024, typed=True)(_plan)
+forget_plans = _known_plan.cache_clear  # after a change to a backend's record or a device's policy
+
+
+@contextlib.contextmanager
+def two_pass_at_any_size() -> Iterator[None]:
+    """For checking and tuning those kernels, which small logits would otherwise never reach."""
+    usual = dict(BACKENDS)
+    for name, backend in usual.items():
+        if backend.has_kernels:
+            BACKENDS[name] = backend._replace(least_two_pass_bytes=0)
+    forget_plans()
+    try:
+        yield
+    finally:
+        BACKENDS.update(usual)
+        forget_plans()
+
+
+def look_up(planner: Callable[..., Plan], *described: Any) -> Plan:
+    """`planner(mode, *described)`, which must depend on nothing else."""
+    compiling = torch.compiler.is_compiling()
+    has_hooks = not compiling and has_saved_tensor_hooks()
+    key: Any = (
+        planner,
+        compiling,
+        torch.is_grad_enabled(),
+        has_hooks,
+        transform_in_progress(),
+        forced_backend(),
+        *described,
     )
-    return Route(Path.COMPOSED if whole else Path.OPERATORS, backend, reason)
+    if not compiling:
+        try:
+            return _known_plan(*key)
+        except TypeError:  # an argument has no hash, or the planner will say what is wrong with it
+            pass
+    return _plan(*key)
+
+
+def _fallback_reason(
+    mode: Mode, logits: Spec, operands: list[Spec], constants: list[Spec]
+) -> str | None:
+    for each in (logits, *operands):
+        # The torch backend's operators work in float64 for logits in float64.
+        is_limited = each.dtype.is_floating_point and logits.dtype != torch.float64
+        if is_limited and (reason := why_no_kernel_takes(each.dtype)):
+            return reason
+    if any(each.kind not in PLAIN_TYPES for each in (logits, *operands, *constants)):
+        return SUBCLASS_REASON
+    if not mode.transform and mode.grad_enabled and any(x.requires_grad for x in constants):
+        return "the kernels give no gradient for the target, weight or denominator"
+    return mode.transform
+
+
+def _too_small_for_blocks(logits: Spec, axis: int) -> bool:
+    """torch's softmax loses small terms from a long float32 sum, so those stay in blocks.
+
+    Forcing a backend never changes the answer, so a checkpoint's replay saves the same tensors.
+    """
+    if math.prod(logits.shape) > policy_for(logits.device).few_elements:
+        return False
+    if logits.dtype == torch.float64:
+        return True
+    kernels = [b.name for b in BACKENDS.values() if logits.device.type in b.preferred_on]
+    return logits.shape[axis] <= 16 and all(why_missing(name, logits.device) for name in kernels)
+
+
+def _is_flat(spec: Spec | None, dtype: torch.dtype) -> bool:
+    return spec is None or (spec.strides == (1,) and spec.dtype == dtype and not spec.requires_grad)
+
+
+def route(
+    mode: Mode,
+    options: Options,
+    logits: Spec,
+    axis: int,
+    reduction: str,
+    dtype: torch.dtype,
+    *,
+    target: Spec | None = None,
+    probabilities: Spec | None = None,
+    teacher: Spec | None = None,
+    weight: Spec | None = None,
+    others: tuple[Spec | None, ...] = (),
+    has_denominator: bool = False,
+    several_targets: bool = False,
+    shard: Shard | None = None,
+    inplace: bool = False,
+    has_guess: bool = False,
+) -> Plan:
+    """For checked arguments. `others` get no gradient."""
+
+    def given(*specs: Spec | None) -> list[Spec]:
+        return [spec for spec in specs if spec is not None]
+
+    def plan(path: Path, backend: str, reason: str, **fields: Any) -> Plan:
+        positions = without(logits.shape, axis)
+        return Plan(path, backend, reason, options, reduction, dtype, axis, positions, **fields)
+
+    size = math.prod(logits.shape)
+    if size == 0 and shard is None:
+        return plan(Path.COMPOSED, "torch", "the input is empty, so there is no kernel to run")
+    if shard is None:
+        operands = given(probabilities, teacher, weight)
+        constants = given(target, probabilities, weight, *others)
+        if reason := _fallback_reason(mode, logits, operands, constants):
+            return plan(Path.COMPOSED, *choose_given(mode.forced_backend, logits.device, reason))
+    reason = why_no_kernel_takes(logits.dtype)
+    name, reason = choose_given(mode.forced_backend, logits.device, reason)
+    backend = BACKENDS[name]
+    # The compiler fuses torch operations better than the torch backend can.
+    may_compose = not backend.has_kernels and shard is None
+    if may_compose and (mode.compiling or _too_small_for_blocks(logits, axis)):
+        return plan(Path.COMPOSED, name, reason)
+
+    assert logits.strides is not None
+    shape = folded_shape(logits.shape, logits.strides, axis) if size else None
+    fields = {"folded_shape": shape, "several_targets": several_targets, "shard": shard}
+    # The compiler plans its own buffers. Hooks are there to free memory, and hide who else uses it.
+    if mode.compiling or mode.has_hooks:
+        return plan(Path.OPERATORS, name, reason, **fields)
+    inplace = inplace and (backend.has_kernels or shard is not None)
+    two_pass = (
+        has_guess
+        and mode.grad_enabled
+        and logits.requires_grad
+        and reduction != "none"
+        and size * logits.dtype.itemsize >= backend.least_two_pass_bytes
+    )
+    is_direct = not (several_targets or shard or inplace or two_pass or teacher)
+    is_prepared = (
+        shape == logits.shape
+        and (len(shape), axis) == (2, 1)
+        and _is_flat(target, torch.int64)
+        and _is_flat(weight, statistics_dtype(logits.dtype))
+        and (probabilities is None or probabilities.strides == logits.strides)
+        and not (teacher or given(*others) or has_denominator or inplace or two_pass)
+    )
+    direct = backend.operators, encode(*options), REDUCTIONS.index(reduction)
+    return plan(
+        Path.OPERATORS,
+        name,
+        reason,
+        **fields,
+        is_prepared=is_prepared,
+        inplace=inplace,
+        two_pass=two_pass,
+        direct=direct if is_direct else None,
+    )

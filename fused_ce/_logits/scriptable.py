@@ -18,7 +18,7 @@ def current_reduction(size_average: bool | None, reduce: bool | None, reduction:
     return "mean" if older else reduction
 
 
-def promoted_dtype(input: Tensor, target: Tensor, weight: Tensor | None) -> torch.dtype:
+def _promoted_dtype(input: Tensor, target: Tensor, weight: Tensor | None) -> torch.dtype:
     """The loss's dtype by torch's rule."""
     if not target.is_floating_point():
         return input.dtype
@@ -73,6 +73,8 @@ def cross_entropy(
         raise ValueError(f"{reduction} is not a valid value for reduction")
     if reduction != "mean" and denominator is not None:
         raise ValueError("denominator needs reduction='mean'")
+    if sample_weight is not None and sample_weight.requires_grad and torch.is_grad_enabled():
+        raise ValueError("sample_weight gets no gradient. Pass sample_weight.detach()")
     options = Options(
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
@@ -83,4 +85,4 @@ def cross_entropy(
     loss = reference.cross_entropy(
         input, target, options, dim, reduction, weight, sample_weight, _as_tensor(denominator)
     )
-    return loss.to(promoted_dtype(input, target, weight) if out_dtype is None else out_dtype)
+    return loss.to(_promoted_dtype(input, target, weight) if out_dtype is None else out_dtype)

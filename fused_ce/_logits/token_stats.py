@@ -1,25 +1,18 @@
 """Each position's log-likelihood, entropy, logsumexp and prediction, from one read."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._autograd import needs_plain_torch
 from .._kernels import reference
-from .._kernels.arguments import TOKEN_STATS, Inputs, statistics_dtype
+from .._kernels.arguments import TOKEN_STATS, Options, statistics_dtype
 from .._kernels.checks import check_targets
-from .._layout import fold, position_shape
-from .._options import (
-    check_index_target,
-    check_integer,
-    check_transform,
-    checked_class_dim,
-    flat,
-    make_options,
-)
-from .autograd import LogitsFunction, Plan
-from .route import Path, route_for
+from .._layout import position_shape
+from .._options import check_index_target, checked_class_dim, make_options
+from . import autograd
+from .route import Mode, Path, Plan, Spec, describe, look_up, route
 
 
 class TokenStats(NamedTuple):
@@ -52,32 +45,42 @@ def token_stats(
     ignore_index: int = -100,
     logit_scale: float = 1.0,
     softcap: float | None = None,
+    temperature: float = 1.0,
 ) -> TokenStats:
     """Each position's log-likelihood, entropy, logsumexp and first maximum, from one read.
 
     `target` has the positions' shape, or that and a last dimension of K targets. The values are
     float32, or float64 from float64. For an ignored target `log_prob` is 0, and the other fields
     are computed as usual.
+
+    The logits are multiplied by `logit_scale`, capped by `softcap`, and then divided by
+    `temperature`, as a sampler does.
     """
     axis = checked_class_dim(input, dim)
     shape = position_shape(input, axis)
     check_index_target(target, shape, input.device, several=True)
-    check_integer("ignore_index", ignore_index)
-    check_transform(logit_scale, softcap)
     options = make_options(
-        TOKEN_STATS, ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap
+        TOKEN_STATS,
+        ignore_index=ignore_index,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        temperature=temperature,
     )
     count = target.shape[-1] if target.dim() > len(shape) else 1
-    route = route_for(input, axis, (target,))
-    if route.path is Path.COMPOSED:
+    plan = look_up(_plan, options, axis, describe(input), describe(target), count > 1)
+    if plan.path is Path.COMPOSED:
         indices = target.long().reshape(*shape, count)
         if not needs_plain_torch(input, target):  # or else gather reports it, in its own words
             check_targets(indices, options.ignore_index, input.shape[axis])
         values = reference.token_stats(input.movedim(axis, -1), indices, options)
         return from_rows(values, input.argmax(axis), target)
-    indices = flat(target, torch.int64)
-    inputs = Inputs(fold(input, axis), indices.view(-1, count) if count > 1 else indices)
-    dtype = statistics_dtype(input.dtype)
-    plan = Plan(route.backend, options, "none", dtype, several_targets=count > 1)
-    values, prediction = LogitsFunction.apply(*inputs, plan)
+    values, prediction, _ = autograd.apply(*autograd.prepare(plan, input, target))
     return from_rows(values, prediction.view(shape), target)
+
+
+def _plan(mode: Mode, options: Options, axis: int, input: Any, target: Any, several: bool) -> Plan:
+    logits = Spec(*input)
+    dtype = statistics_dtype(logits.dtype)
+    return route(
+        mode, options, logits, axis, "none", dtype, target=Spec(*target), several_targets=several
+    )

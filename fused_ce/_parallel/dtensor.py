@@ -1,11 +1,11 @@
 """Recognises a DTensor that is sharded along its classes, and computes its loss with no gather."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from .._options import class_dim
-from .cross_entropy import sharded_cross_entropy
 
 
 def is_dtensor(value: object) -> bool:
@@ -26,7 +26,7 @@ def _class_mesh_dim(input: Any, dim: int | None) -> int | None:
     split = [(i, p) for i, p in enumerate(input.placements) if not p.is_replicate()]
     if len(split) != 1 or type(split[0][1]).__name__ != "Shard":
         return None
-    return split[0][0] if split[0][1].dim % input.dim() == class_dim(input, dim) else None
+    return split[0][0] if split[0][1].dim % input.dim() == class_dim(input.dim(), dim) else None
 
 
 def is_class_sharded(input: Any, target: Any, weight: Any, dim: int | None) -> bool:
@@ -40,12 +40,19 @@ def is_class_sharded(input: Any, target: Any, weight: Any, dim: int | None) -> b
     )
 
 
-def cross_entropy(input: Any, target: Tensor, dim: int | None, **options: Any) -> Tensor:
+def on_shards(
+    function: Callable[..., Any], input: Any, target: Tensor, dim: int | None, **options: Any
+) -> Any:
+    """Runs a vocabulary-parallel function. Its tensor, or named tuple of them, is replicated."""
     from torch.distributed.tensor import DTensor, Replicate
 
-    mesh, mesh_dim, axis = input.device_mesh, _class_mesh_dim(input, dim), class_dim(input, dim)
+    mesh, mesh_dim, axis = (
+        input.device_mesh,
+        _class_mesh_dim(input, dim),
+        class_dim(input.dim(), dim),
+    )
     size, ranks = input.shape[axis], mesh.size(mesh_dim)
-    loss = sharded_cross_entropy(
+    found = function(
         input.to_local(),
         _whole(target),
         # Shard splits as torch.chunk does.
@@ -55,4 +62,8 @@ def cross_entropy(input: Any, target: Tensor, dim: int | None, **options: Any) -
         dim=axis,
         **{name: _whole(value) for name, value in options.items()},
     )
-    return DTensor.from_local(loss, mesh, [Replicate()] * mesh.ndim, run_check=False)
+
+    def replicated(tensor: Tensor) -> Tensor:
+        return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
+
+    return replicated(found) if isinstance(found, Tensor) else type(found)(*map(replicated, found))

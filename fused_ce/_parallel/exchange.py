@@ -1,8 +1,10 @@
 """The ranks' one message each: their statistics, and a header on which they must agree."""
 
 import contextlib
+import math
 import zlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,12 +14,22 @@ from .._autograd import needs_gradient, needs_plain_torch
 from .._compat import group_named, replace
 from .._device import policy_for
 from .._kernels import operators
-from .._kernels.arguments import HEADER, Inputs, Options, Results, statistics_dtype
+from .._kernels.arguments import (
+    HEADER,
+    Inputs,
+    Options,
+    Results,
+    allocate_results,
+    statistics_dtype,
+)
 from .._kernels.checks import agreement, assert_ranks_agree, check_targets, headers_of
+from .._kernels.library import Operator
 from .._options import check_integer
 
 # A rank that fails tells the others which of these to raise.
 _ERRORS = (IndexError, ValueError, TypeError, RuntimeError)
+# The first is torch's newer name, which deprecates the second.
+_all_gather: Any = getattr(dist, "all_gather_single", getattr(dist, "all_gather_into_tensor", None))
 
 
 def place_shard(
@@ -32,9 +44,9 @@ def place_shard(
 
 
 def check_supported(tensors: tuple[Tensor | None, ...], denominator: object) -> None:
-    if obstacle := needs_plain_torch(*tensors):
+    if reason := needs_plain_torch(*tensors):
         raise RuntimeError(
-            f"the vocabulary-parallel losses need plain tensors and autograd: {obstacle}"
+            f"the vocabulary-parallel losses need plain tensors and autograd: {reason}"
         )
     if needs_gradient(denominator):
         raise ValueError("the vocabulary-parallel losses give no gradient for the denominator")
@@ -52,7 +64,7 @@ def world_size(group: str) -> int:
 def gather(group: str, local: Tensor) -> Tensor:
     """A 1-D tensor from every rank, one in each row."""
     everyone = local.new_empty(world_size(group) * local.numel())
-    dist.all_gather_into_tensor(everyone, local, group_named(group))
+    _all_gather(everyone, local, group_named(group))
     return everyone.view(-1, local.numel())
 
 
@@ -101,11 +113,9 @@ def local_statistics(backend: str, inputs: Inputs, options: Options) -> Tensor:
     return stats
 
 
-@operators.define_sharded_forward
-def _sharded_forward(
-    backend: str, inputs: Inputs, options: Options, *, reduction: str, group: str
-) -> Results:
-    """The whole rows' loss and statistics, from this rank's columns and one gather."""
+def _sharded_forward(options: Options, *arguments: Any) -> tuple[Tensor | None, ...]:
+    *tensors, reduction, backend, group = arguments
+    inputs = Inputs(*tensors)
     logits, target = inputs.logits, inputs.target
     assert target is not None
     backend = backend if target.numel() else "torch"
@@ -115,18 +125,42 @@ def _sharded_forward(
         message = operators.pack(backend, stats=stats, target=target, header=header)
     messages = gather(group, message)
     try:
-        return operators.merge(backend, inputs, options, messages=messages, reduction=reduction)
+        out = operators.merge(backend, inputs, options, messages=messages, reduction=reduction)
     except RuntimeError:
         if not policy_for(logits.device).asynchronous:
             _raise_if_ranks_differ(messages)
         raise
+    return out.value, out.stats, out.mean_divisor
 
 
-@operators.define_compare_ranks
+def _fake_sharded_forward(options: Options, *arguments: Any) -> tuple[Tensor | None, ...]:
+    *tensors, reduction, _, _ = arguments
+    inputs = Inputs(*tensors)
+    positions = math.prod(inputs.logits.shape[:-1])
+    out = allocate_results(inputs.logits, positions, options.task, reduction, inputs.denominator)
+    return out.value, out.stats, out.mean_divisor
+
+
+# As operators, the collectives are hidden from the compiler and from checkpointing.
+_SHARDED_FORWARD = Operator(
+    "sharded_forward(str options, Tensor logits, Tensor? target, Tensor? soft_target, "
+    "Tensor? weight, Tensor? sample_weight, Tensor? denominator, str reduction, str backend, "
+    "str group) -> (Tensor, Tensor, Tensor?)",
+    run=_sharded_forward,
+    fake=_fake_sharded_forward,
+)
+
+
+def sharded_forward(
+    backend: str, inputs: Inputs, options: Options, reduction: str, group: str
+) -> Results:
+    """The whole rows' loss and statistics, from this rank's columns and one gather."""
+    return Results(*_SHARDED_FORWARD(options, *inputs, reduction, backend, group))
+
+
 def _compare_ranks(
-    backend: str, options: Options, *, target: Tensor, columns: int, terms: list[int], group: str
+    options: Options, target: Tensor, columns: int, terms: list[int], backend: str, group: str
 ) -> Tensor:
-    """Fails on every rank unless all agree, on `terms` too. Work that needs the result waits."""
     nothing = target.new_empty(0, dtype=torch.float32)
     with failing_together(group, nothing, 0):
         check_targets(target, options.ignore_index, options.total_classes)
@@ -138,3 +172,12 @@ def _compare_ranks(
     else:
         _raise_if_ranks_differ(messages)
     return target.clone()
+
+
+# Fails on every rank unless all agree, on `terms` too. Work that needs the returned target waits.
+compare_ranks = Operator(
+    "compare_ranks(str options, Tensor target, SymInt columns, SymInt[] terms, str backend, "
+    "str group) -> Tensor",
+    run=_compare_ranks,
+    fake=lambda options, target, *rest: torch.empty_like(target),
+)

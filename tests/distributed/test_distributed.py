@@ -216,16 +216,16 @@ def on_few_operations():
     with torch.autograd.profiler.profile() as profile:
         vocab_parallel_cross_entropy(x, target, **where, **EXTRAS)
 
-    (thread,) = (e.thread for e in profile.function_events if e.name == "ShardedFunction")
+    (thread,) = (e.thread for e in profile.function_events if e.name == "FusedLoss")
 
     def is_ours(event):
         """Called by our Python: not by another operation, a kernel, or gloo's own thread."""
         if event.cpu_parent is None:
             return event.thread == thread
-        return event.cpu_parent.name in ("ShardedFunction", "fused_ce::sharded_forward")
+        return event.cpu_parent.name in ("FusedLoss", "fused_ce::sharded_forward")
 
     names = [event.name for event in profile.function_events if is_ours(event)]
-    assert 3 <= sum(name.startswith(("aten::", "fused_ce::cpu")) for name in names) <= 10, names
+    assert 3 <= sum(name.startswith(("aten::", "fused_ce_cpu::")) for name in names) <= 10, names
 
 
 def test_few_operations_surround_the_collective(ranks):

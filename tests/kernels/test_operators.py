@@ -17,6 +17,8 @@ from fused_ce._kernels.arguments import (
     LinearInputs,
     Options,
 )
+from fused_ce._kernels.backends import BACKENDS
+from fused_ce._linear import chunks
 from fused_ce._parallel.exchange import local_statistics
 
 from ..support import backends
@@ -36,12 +38,11 @@ from ..support.oracle import (
 from ..support.token_losses import check_divergence, check_token_stats
 
 
-def opcheck(name, call):
+def opcheck(operator, call):
     """Checks the operator on the arguments that a wrapper gives it."""
-    operator = getattr(torch.ops.fused_ce, name).default
-    with mock.patch.dict(operators.OPERATORS, {name: mock.Mock(wraps=operator)}):
+    with mock.patch.object(operator, "default", wraps=operator.default) as spy:
         call()
-        torch.library.opcheck(operator, operators.OPERATORS[name].call_args.args)
+    torch.library.opcheck(operator.overloads.default, spy.call_args.args)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ def test_opcheck(variant):
             ("backward_into", lambda: operators.backward_into(*call, **saved, **into)),
             ("merge", lambda: operators.merge(*call, messages=messages, reduction="mean")),
         ):
-            opcheck(f"{name}_{operator}", run)
+            opcheck(getattr(BACKENDS[name].operators, operator), run)
 
 
 @pytest.mark.parametrize("task", range(3))
@@ -78,7 +79,7 @@ def test_opcheck_of_the_linear_loop(device, task):
     if task == DIVERGENCE:
         inputs = inputs._replace(teacher_hidden=hidden.flip(0), teacher_weight=weight.flip(0))
     call = (Chunking(device, torch.bfloat16, chunk_size=4), inputs, Options(task))
-    opcheck("linear_chunks", lambda: operators.linear_chunks(*call, wanted=[True] * 3))
+    opcheck(chunks._LINEAR_CHUNKS, lambda: chunks.linear_chunks(*call, wanted=[True] * 3))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import random
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.testing import assert_close
 
 import fused_ce
 from fused_ce import cross_entropy
+from fused_ce._kernels import choice
 
 from ..support import backends
 from ..support.backends import operators_run
@@ -157,7 +159,7 @@ def test_in_place_spares_a_view_of_a_leaf_that_is_no_parameter(kernel):
 @pytest.mark.parametrize("wrapper", ["checkpoint", "reentrant", "saves ours"])
 @pytest.mark.parametrize(("during", "after"), [("torch", None), (None, "torch"), ("torch", "cpu")])
 @pytest.mark.parametrize("elsewhere", [False, True])
-def test_a_replay_runs_on_the_backend_that_forward_used(wrapper, during, after, elsewhere):
+def test_a_replay_may_run_on_another_backend(wrapper, during, after, elsewhere):
     def forcing(name):
         return fused_ce.use_backend(name) if name else contextlib.nullcontext()
 
@@ -172,7 +174,8 @@ def test_a_replay_runs_on_the_backend_that_forward_used(wrapper, during, after, 
         loss = WRAPPERS[wrapper](lambda x: cross_entropy(x * 2, target).square(), x)
     with ThreadPoolExecutor(1) as pool:
         ran = pool.submit(backward).result() if elsewhere else backward()
-    assert {name.partition("_")[0] for name in ran} == {during or "cpu"}
+    # Only reentrant checkpointing makes a new graph, whose backend is the one then in force.
+    assert f"{(after if wrapper == 'reentrant' else during) or 'cpu'}_backward" in ran
     assert_close(x.grad, torch.autograd.grad(F.cross_entropy(x * 2, target).square(), x)[0])
 
 
@@ -187,3 +190,25 @@ def test_use_backend_inside_a_checkpointed_function():
     with operators_run() as ran:
         loss.backward()
     assert ran == ["torch_forward", "torch_backward"]
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_backend_that_is_forced_for_one_of_two_losses(wrapper):
+    def both(loss, x):
+        first = loss(x * 2, target)
+        with fused_ce.use_backend("torch"):
+            return (first + loss(x * 3, target)).square()
+
+    x = make_logits((4, 16)).requires_grad_()
+    target = make_target(x)
+    with ThreadPoolExecutor(1) as pool:  # and another thread has used one
+        pool.submit(both, cross_entropy, x).result()
+    WRAPPERS[wrapper](functools.partial(both, cross_entropy), x).backward()
+    assert_close(x.grad, torch.autograd.grad(both(F.cross_entropy, x), x)[0])
+
+
+def test_a_forced_backend_reaches_autograds_own_threads():
+    """A GPU's backward runs on one, which has torch's state of the caller and none of Python's."""
+    with fused_ce.use_backend("torch"), mock.patch.object(choice, "_thread", choice._Thread()):
+        assert choice.forced_backend() == "torch"
+    assert choice.forced_backend() is None

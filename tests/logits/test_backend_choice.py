@@ -15,6 +15,7 @@ import fused_ce
 from fused_ce import _compat, cross_entropy, explain, use_backend
 from fused_ce._kernels import choice as _backends
 from fused_ce._kernels import native
+from fused_ce._kernels.backends import BACKENDS
 
 from ..support.backends import forced, operators_run, skip_unless_cuda_can_be_built
 
@@ -84,7 +85,7 @@ def test_a_forced_backend_runs_or_raises(monkeypatch):
 
 def test_backward_uses_the_backend_that_forward_used():
     loss = cross_entropy(X.clone().requires_grad_(), T)
-    assert type(loss.grad_fn).__name__ == "FusedCrossEntropyFunctionBackward"
+    assert type(loss.grad_fn).__name__ == "FusedLossBackward"
     with use_backend("torch"), operators_run() as ran:
         loss.backward()
     assert ran == ["cpu_backward"]
@@ -93,7 +94,8 @@ def test_backward_uses_the_backend_that_forward_used():
 @pytest.mark.parametrize(("lost", "chosen"), [(["cuda"], "triton"), (["cuda", "triton"], "torch")])
 def test_a_gpu_falls_back_in_order_and_warns_once(monkeypatch, lost, chosen):
     monkeypatch.setattr(_backends, "why_missing", lambda name, _: "gone." if name in lost else None)
-    monkeypatch.setattr(torch.version, "hip", None)
+    cuda = BACKENDS["cuda"]._replace(preferred_on=("cuda",))  # also on ROCm
+    monkeypatch.setitem(BACKENDS, "cuda", cuda)
     _backends._search.cache_clear()
     with pytest.warns(UserWarning, match="The cuda backend is missing: gone") as warned:
         assert [_backends.choose(torch.device("cuda", 7), None)[0] for _ in range(2)] == [
@@ -105,7 +107,7 @@ def test_a_gpu_falls_back_in_order_and_warns_once(monkeypatch, lost, chosen):
 def test_the_cuda_library_loads_and_a_gpu_that_it_cannot_use_gets_a_cure(monkeypatch):
     skip_unless_cuda_can_be_built()
     assert native.load("cuda") is None
-    assert torch._C._dispatch_has_kernel_for_dispatch_key("fused_ce::cuda_forward", "CUDA")
+    assert torch._C._dispatch_has_kernel_for_dispatch_key("fused_ce_cuda::forward", "CUDA")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (13, 0))
     assert "TORCH_CUDA_ARCH_LIST=13.0" in native.why_no_cuda(torch.cuda.device_count())
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import fused_ce
 from fused_ce import cross_entropy, kl_div_with_logits, linear_cross_entropy, token_stats
-from fused_ce._kernels import operators
+from fused_ce._kernels.library import Operator
 from fused_ce.integrations.transformers import causal_lm_loss
 
 from ..support import backends
@@ -53,7 +53,7 @@ CALLS = {
     "token stats": lambda x, t: sum(token_stats(x, t, softcap=5.0)),
     "divergence": lambda x, t: kl_div_with_logits(x, x.detach().flip(1), temperature=2.0),
     "learning teacher": lambda x, t: kl_div_with_logits(x, x.flip(1)),
-    "sample weights": lambda x, t: cross_entropy(x, t, dim=-1, sample_weight=x[..., 0].abs()),
+    "sample weights": lambda x, t: cross_entropy(x, t, dim=-1, sample_weight=t.abs() % 3),
     "several targets": lambda x, t: token_stats(x, torch.stack([t, t.flip(0), t], -1)).log_prob,
     "jensen-shannon": lambda x, t: kl_div_with_logits(x, x.flip(1), beta=0.3, mask=t >= 0),
     "transformers": lambda x, t: causal_lm_loss(x.bfloat16(), t, 9, num_items_in_batch=7),
@@ -126,7 +126,7 @@ def test_a_graph_break_at_the_operators(monkeypatch, call, backend):
     target = make_target(x, -1)
     with fused_ce.use_backend(backend):
         expected = run(CALLS[call], x, target)
-        monkeypatch.setattr(operators, "_call", torch.compiler.disable(operators._call))
+        monkeypatch.setattr(Operator, "__call__", torch.compiler.disable(Operator.__call__))
         assert_close(run(torch.compile(CALLS[call], backend="eager"), x, target), expected)
 
 
@@ -220,8 +220,10 @@ def test_logits_that_inductor_pads_are_not_copied(monkeypatch, tmp_path):
     with profile:
         run(compiled, x, weight, target)
     profile.export_chrome_trace(str(trace))
-    ours = [e for e in json.loads(trace.read_text())["traceEvents"] if "fused_ce::" in e["name"]]
-    assert [event["args"]["Input Strides"][0] for event in ours] == [[1004, 1]] * 2
+    ours = [
+        e for e in json.loads(trace.read_text())["traceEvents"] if "fused_ce_cpu::" in e["name"]
+    ]
+    assert [event["args"]["Input Strides"][1] for event in ours] == [[1004, 1]] * 2
 
 
 @pytest.mark.parametrize("variant", backends.params(["triton-interpreted", "triton-gpu"]))

@@ -7,8 +7,9 @@ import torch
 
 from fused_ce import kl_div_with_logits
 from fused_ce._kernels import operators
-from fused_ce._kernels.arguments import DIVERGENCE, Inputs, Options
+from fused_ce._kernels.arguments import DIVERGENCE, Inputs
 from fused_ce._logits.divergence import divergence
+from fused_ce._options import make_options
 
 from ..support.oracle import (
     DTYPES,
@@ -74,7 +75,7 @@ def test_a_beta_near_either_end_keeps_its_relative_accuracy(kernel, beta):
 def test_each_side_has_its_own_scale_and_cap(backend, beta, shape, dim):
     pair, axis = make_pair(shape, backend.device), dim % len(shape)
     for own, other in (((0.7, 6.0), (1.3, None)), ((1.2, None), (0.6, None)), ((1, 900), (0.8, 5))):
-        options = Options(DIVERGENCE, beta=beta, logit_scale=own[0], softcap=own[1] or 0.0)
+        options = make_options(DIVERGENCE, beta=beta, logit_scale=own[0], softcap=own[1])
         options = options._replace(teacher_scale=other[0], teacher_softcap=other[1] or 0.0)
 
         def ours(student, teacher, options=options):
@@ -107,7 +108,7 @@ def test_the_operators_save_both_halves_and_may_write_over_the_logits(kernel, be
     # Any value but ignore_index keeps a position, a class or not.
     target = torch.full((student[..., 0].numel(),), 10**6, device=student.device)
     target[1] = -100
-    inputs, options = Inputs(student, target, teacher), Options(DIVERGENCE, beta=beta)
+    inputs, options = Inputs(student, target, teacher), make_options(DIVERGENCE, beta=beta)
     stats = operators.forward(kernel.name, inputs, options).stats
     expected = operators.forward("torch", inputs, options).stats
     torch.testing.assert_close(stats, expected, rtol=1e-5, atol=1e-6)

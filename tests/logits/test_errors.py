@@ -100,7 +100,6 @@ def test_odd_calls_that_torch_accepts(case):
         ({"denominator": 0}, ValueError),
         ({"denominator": torch.ones(2)}, ValueError),
         ({"denominator": 2, "reduction": "sum"}, ValueError),
-        ({"expected_grad": 1.0, "reduction": "none"}, ValueError),
         ({"expected_grad": "1"}, TypeError),
         ({"inplace_backward": "no"}, TypeError),
         ({"dim": 1.0}, TypeError),

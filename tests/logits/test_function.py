@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from fused_ce import CrossEntropyLoss, FusedCrossEntropyFunction, cross_entropy
-from fused_ce._logits.call import Call
 
 from ..support.oracle import check, make_logits, make_probabilities, make_target, make_weight
 
@@ -34,7 +33,7 @@ def test_forward_takes_what_the_loss_takes():
         parameters = inspect.signature(function).parameters
         return [(name, p.default) for name, p in parameters.items() if name != "ctx"]
 
-    assert defaults(FusedCrossEntropyFunction.forward) == defaults(cross_entropy) == defaults(Call)
+    assert defaults(FusedCrossEntropyFunction.forward) == defaults(cross_entropy)
 
 
 def test_apply_runs_the_classs_own_forward(device):
@@ -137,5 +136,10 @@ def test_auto_with_the_rest_of_torch():
     assert repr(module) == "CrossEntropyLoss(expected_grad=auto)"
     with pytest.raises(TypeError, match="for CrossEntropyLoss alone"):
         cross_entropy(x, target, expected_grad="auto")
-    with pytest.raises(ValueError, match="expected_grad needs"):
-        CrossEntropyLoss(reduction="none", expected_grad="auto")
+
+
+@pytest.mark.parametrize("guess", ["auto", 1.0])
+def test_a_guess_is_unused_without_a_reduction(kernel, guess):
+    module, x = CrossEntropyLoss(expected_grad=guess), make_logits((5, 7), device=kernel.device)
+    module.reduction = "none"  # as Opacus does
+    check(x, make_target(x), loss_function=lambda x, t, _, **k: module(x, t), reduction="none")

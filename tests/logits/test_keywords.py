@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import fused_ce
 from fused_ce._linear import losses
+from fused_ce._logits.route import two_pass_at_any_size
 from fused_ce.integrations.transformers import causal_lm_loss
 
 from ..support.keywords import (
@@ -53,10 +54,10 @@ def with_module(x, sample_weight=None, **options):
     return fused_ce.CrossEntropyLoss(**options)(x, TARGET, sample_weight=sample_weight)
 
 
-def with_linear_module(x, sample_weight=None, **options):
+def with_linear_module(x, sample_weight=None, return_stats=False, **options):
     module = fused_ce.LinearCrossEntropyLoss(6, 6, **options).to(x.dtype)
     module.linear.weight.data.copy_(WEIGHT)
-    return module(x, TARGET, sample_weight=sample_weight)
+    return module(x, TARGET, sample_weight=sample_weight, return_stats=return_stats)
 
 
 def fields(stats):
@@ -124,7 +125,8 @@ def overwrites_the_logits(ours, stock, monkeypatch):
 
 def writes_the_gradient_in_forward(ours, stock, monkeypatch):
     x = X.clone().requires_grad_()
-    expected, loss = torch.autograd.grad(stock(x), x), ours(x, expected_grad=1.0)
+    with two_pass_at_any_size():
+        expected, loss = torch.autograd.grad(stock(x), x), ours(x, expected_grad=1.0)
     x.data.fill_(torch.nan)
     assert_close(torch.autograd.grad(loss, x), expected)
 

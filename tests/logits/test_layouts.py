@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fused_ce._layout import fold, overlaps_itself
+from fused_ce._layout import fold, folded_shape, overlaps_itself
 
 from ..support.backends import off_the_gpu
 from ..support.oracle import check, make_logits, make_probabilities, make_target, make_weight
@@ -58,7 +58,7 @@ def test_any_layout(backend, layout, dtype):
 def test_common_layouts_are_read_where_they_lie(layout):
     shape, view, dim = NO_COPY[layout]
     x = view(torch.zeros(shape))
-    folded = fold(x, dim % x.dim())
+    folded = fold(x, dim % x.dim(), folded_shape(x.shape, x.stride(), dim % x.dim()))
     assert folded.data_ptr() == x.data_ptr()
     assert not overlaps_itself(folded)
 

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import importlib.util
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
@@ -15,7 +16,8 @@ from torch.utils.cpp_extension import CUDA_HOME
 import fused_ce
 from fused_ce import _device
 from fused_ce._kernels import native
-from fused_ce._kernels.operators import OPERATORS
+from fused_ce._kernels.backends import BACKENDS
+from fused_ce._logits import route
 
 from . import cuda_host, triton_interpreter
 
@@ -24,14 +26,28 @@ REAL = ["cpu-baseline", "cpu-avx2", "cpu-avx512", *GPU]
 # With one multiprocessor no row is split over blocks; with many, the few rows of a test are.
 KERNELS = [*REAL, "cuda_host-narrow", "cuda_host-wide-reversed", "triton-interpreted"]
 EVERY = [*KERNELS, "torch", "torch-whole"]
-OPERATOR_NAMES = ("forward", "forward_into", "backward", "backward_into", "pack", "merge")
-SHIPPED_POLICIES = dict(_device.POLICIES)
+
+
+@contextlib.contextmanager
+def rerouted(*patches):
+    """Plans are remembered, so a test that changes what they follow from must forget them."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(route.forget_plans)
+        for patch in patches:
+            stack.enter_context(patch)
+        route.forget_plans()
+        yield
 
 
 def always_in_blocks():
-    """The torch backend takes small logits whole, and most tests' logits are small."""
-    policies = {name: each._replace(few_elements=0) for name, each in SHIPPED_POLICIES.items()}
+    """The torch backend takes some small logits whole, and most tests' logits are small."""
+    policies = {name: each._replace(few_elements=0) for name, each in _device.POLICIES.items()}
     return mock.patch.dict(_device.POLICIES, policies)
+
+
+def without_kernels():
+    """As where no library was built, the only case in which float32 logits are taken whole."""
+    return mock.patch.object(route, "why_missing", lambda name, device: "not built")
 
 
 def params(names):
@@ -68,21 +84,22 @@ class Backend:
     calls: collections.Counter = field(default_factory=collections.Counter)
 
     def counting(self):
-        """Its operators, each counting its calls."""
+        """Patches that make its operators count their calls."""
 
         def counted(name, operator):
             def call(*arguments):
-                self.calls[name.removeprefix(f"{self.name}_")] += 1
+                self.calls[name] += 1
                 return operator(*arguments)
 
             return call
 
-        mine = (f"{self.name}_{name}" for name in OPERATOR_NAMES)
-        return {name: counted(name, OPERATORS[name]) for name in mine}
+        for name, operator in BACKENDS[self.name].operators._asdict().items():
+            yield mock.patch.object(operator, "default", counted(name, operator.default))
 
 
 @contextlib.contextmanager
 def forced(variant):
+    """For tests of the kernels, so two-pass mode and the torch backend's blocks run at any size."""
     skip_unless_present(variant)
     name, *details = variant.split("-")
     backend = Backend(name, "cuda" if variant in GPU else "cpu")
@@ -97,13 +114,13 @@ def forced(variant):
             torch.ops.fused_ce.cuda_host_configure(
                 132 if "wide" in details else 1, "reversed" in details
             )
-        if variant == "torch-whole":
-            stack.enter_context(mock.patch.dict(_device.POLICIES, SHIPPED_POLICIES))
         if variant == "triton-interpreted":
             stack.enter_context(triton_interpreter.without_waste())
         if name == "cuda":
             assert native.load("cuda") is None
-        stack.enter_context(mock.patch.dict(OPERATORS, backend.counting()))
+        routing = without_kernels() if variant == "torch-whole" else always_in_blocks()
+        stack.enter_context(rerouted(routing, *backend.counting()))
+        stack.enter_context(route.two_pass_at_any_size())
         stack.enter_context(fused_ce.use_backend(name))
         yield backend
     assert name == "torch" or backend.calls.total(), f"no {name} kernel ran"
@@ -115,9 +132,6 @@ def operators_run():
     names = []
     with torch.autograd.profiler.profile() as profile:
         yield names
-    events = (event.name for event in profile.function_events)
-    names.extend(
-        name.removeprefix("fused_ce::").removesuffix("_into")
-        for name in events
-        if name.startswith("fused_ce::")
-    )
+    for event in profile.function_events:
+        if match := re.fullmatch(r"fused_ce(?:_(\w+))?::(\w+?)(?:_into)?", event.name):
+            names.append("_".join(filter(None, match.groups())))

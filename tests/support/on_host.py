@@ -9,20 +9,20 @@ from unittest import mock
 
 from bench import gpu_check, sweep
 from fused_ce import _cli, _device
-from fused_ce._kernels import choice, tuning
+from fused_ce._kernels import backends, tuning
 
 from . import cuda_host
 from .commands import ON_HOST, ROOT
 
 
 def why_missing(device):
-    with mock.patch.object(choice, "register"):  # main has
+    with mock.patch.object(backends, "register"):  # main has
         cuda_host.load()
     tuning.load("cuda_host", device)
 
 
 def main(command, *arguments):
-    choice.register("cuda_host", why_missing)
+    backends.register("cuda_host", why_missing)
     # The Python layer takes a GPU's branches, except those that need CUDA itself.
     cpu, gpu = _device.POLICIES["cpu"], _device.POLICIES["cuda"]
     _device.POLICIES["cpu"] = gpu._replace(

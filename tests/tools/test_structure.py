@@ -22,7 +22,7 @@ TOOLS = ("_cli", "_bench", "__main__")
 LAYERS = [
     *("__main__", "_cli", "_bench", "_oracle", "__init__", "_pickles", "_patch", "integrations"),
     *("distributed", "_modules", "_linear", "_logits", "_parallel", "_options", "_kernels"),
-    *("_inplace", "_autograd", "_layout", "_device", "_compat"),
+    *("_saved", "_inplace", "_autograd", "_layout", "_device", "_compat"),
 ]
 
 
@@ -70,19 +70,14 @@ def test_private_names_of_torch_are_in_one_file():
             assert not private.search(source), path
 
 
-def test_one_file_calls_the_operators():
-    for path, source in SOURCES.items():
-        if path.name != "operators.py" and layer_of(path) not in TOOLS:
-            assert "OPERATORS[" not in source, path
-
-
 WAYS_OUT = {
     "_transforms_active": None,
     "_is_legacy_batched": None,
     "_assert_async": None,
     "_storage_use_count": None,
     "_current_node": None,
-    "_HAS_NODE_NUMBERS": False,
+    "_top_saved_tensor_hooks": None,
+    "_HAS_THREAD_OBJECTS": False,
     "_HAS_DUAL_LEVEL": False,
     "_HAS_EXPORT_FLAG": False,
 }

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from ... import use_backend
 from ..._bench.machine import is_out_of_memory
+from ..._logits.route import two_pass_at_any_size
 from ..backends import Backend, gpus, known_name, select
 from .cases import Case, plan
 from .compare import mismatch
@@ -85,7 +86,7 @@ def _check(
         if not (cases := _cases(backend, options)):
             parser.error(f"no case of the {backend.name} backend matches")
         print(f"{backend.name} on {backend.place()}", flush=True)
-        with use_backend(backend.name):
+        with use_backend(backend.name), two_pass_at_any_size():
             for failure in itertools.islice(_failures(backend, cases), _MOST_FAILURES):
                 print(f"  FAILED {failure}", flush=True)
                 wrong = True

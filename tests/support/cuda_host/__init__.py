@@ -8,7 +8,7 @@ import torch
 
 from builder import libraries, ninja
 from builder.toolchain import ROOT, Torch
-from fused_ce._kernels import choice
+from fused_ce._kernels import backends
 
 HERE = Path(__file__).parent.relative_to(ROOT)
 
@@ -33,5 +33,5 @@ def build():
 @functools.cache
 def load():
     library = build()
-    choice.register("cuda_host", lambda device: None)
+    backends.register("cuda_host", lambda device: None)
     torch.ops.load_library(str(library))

@@ -22,9 +22,7 @@ int64_t vector_accesses() { return std::exchange(host::machine.vector_accesses, 
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(fused_ce, CPU, m) {
-  register_operators<BackendOn<Queue>>(m, "cuda_host");
-}
+STABLE_TORCH_LIBRARY_IMPL(fused_ce_cuda_host, CPU, m) { register_operators<BackendOn<Queue>>(m); }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_ce, m) {
   m.def("cuda_host_configure(int multiprocessors, bool reversed) -> ()");

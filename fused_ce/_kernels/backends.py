@@ -1,0 +1,87 @@
+"""One record for each backend."""
+
+import functools
+import importlib
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from . import blocks, native
+from .schemas import Kernels, Operators, define_operators
+
+
+class Backend(NamedTuple):
+    name: str
+    operators: Operators
+    probe: Callable[[torch.device], str | None]  # None if it can run, else the cause and the cure
+    preferred_on: tuple[str, ...]  # the types of device that try it, in the order of BACKENDS
+    # Smaller logits stay in cache, where two-pass mode would only add its fixed cost.
+    least_two_pass_bytes: float
+    has_kernels: bool
+
+
+BACKENDS: dict[str, Backend] = {}
+
+
+def register(
+    name: str,
+    probe: Callable[[torch.device], str | None],
+    *,
+    load: Callable[[], Kernels] | None = None,
+    preferred_on: tuple[str, ...] = (),
+    least_two_pass_bytes: float = 0,
+    has_kernels: bool = True,
+) -> None:
+    """Without `load` it is native. One that no device prefers runs only when it is forced."""
+    operators = define_operators(name, load)
+    BACKENDS[name] = Backend(
+        name, operators, probe, preferred_on, least_two_pass_bytes, has_kernels
+    )
+
+
+def _not_for(device: torch.device) -> str:
+    return f"it does not take {device.type} tensors."
+
+
+def _probe_cpu(device: torch.device) -> str | None:
+    return native.load("cpu") if device.type == "cpu" else _not_for(device)
+
+
+def _probe_cuda(device: torch.device) -> str | None:
+    return native.why_no_cuda(device.index) if device.type == "cuda" else _not_for(device)
+
+
+@functools.cache
+def _triton() -> Any:
+    """Imported late, because that is slow and fixes TRITON_INTERPRET."""
+    return importlib.import_module(f"{__package__}.triton")
+
+
+def _probe_triton(device: torch.device) -> str | None:
+    if device.type not in ("cpu", "cuda"):
+        return _not_for(device)
+    try:
+        return _triton().why_not(device)
+    except ImportError as error:
+        return f"Triton does not import ({error}). Install it with `pip install triton`."
+
+
+register("cpu", _probe_cpu, preferred_on=("cpu",), least_two_pass_bytes=4 << 20)
+register(
+    "cuda",
+    _probe_cuda,
+    preferred_on=() if torch.version.hip else ("cuda",),
+    least_two_pass_bytes=32 << 20,
+)
+register(
+    "triton", _probe_triton, load=_triton, preferred_on=("cuda",), least_two_pass_bytes=32 << 20
+)
+register(
+    "torch",
+    lambda device: None,
+    load=lambda: blocks,
+    least_two_pass_bytes=math.inf,
+    has_kernels=False,
+)

@@ -1,0 +1,156 @@
+"""The six operators that every backend has, as `fused_ce_cpu::forward` and so on.
+
+csrc/binding.h implements them for the native backends, and `_InPython` for the others.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .arguments import REDUCTIONS, Inputs, Options, Results, allocate_results, header_length
+from .library import Operator
+
+_SCHEMAS = {
+    "forward": (
+        "forward(str options, Tensor logits, Tensor? target, Tensor? soft_target, Tensor? weight, "
+        "Tensor? sample_weight, Tensor? denominator, int reduction, Tensor? upstream)"
+        " -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)"
+    ),
+    "forward_into": (
+        "forward_into(str options, Tensor(a!) gradient, Tensor logits, Tensor? target, "
+        "Tensor? soft_target, Tensor? weight, Tensor? sample_weight, Tensor? denominator, "
+        "Tensor upstream) -> Tensor"
+    ),
+    "backward": (
+        "backward(str options, Tensor logits, Tensor? target, Tensor? soft_target, Tensor? weight, "
+        "Tensor? sample_weight, Tensor? denominator, Tensor stats, Tensor upstream) -> Tensor"
+    ),
+    "backward_into": (
+        "backward_into(str options, Tensor(a!) gradient, Tensor logits, Tensor? target, "
+        "Tensor? soft_target, Tensor? weight, Tensor? sample_weight, Tensor? denominator, "
+        "Tensor stats, Tensor upstream, Tensor? expected_upstream) -> ()"
+    ),
+    "pack": "pack(str options, Tensor stats, Tensor target, int[] header) -> Tensor",
+    "merge": (
+        "merge(str options, Tensor messages, Tensor target, Tensor? weight, Tensor? sample_weight, "
+        "Tensor? denominator, int reduction) -> (Tensor, Tensor, Tensor?)"
+    ),
+}
+
+
+class Operators(NamedTuple):
+    forward: Operator
+    forward_into: Operator
+    backward: Operator
+    backward_into: Operator
+    pack: Operator
+    merge: Operator
+
+
+class Kernels(Protocol):
+    """A backend in Python. It fills in results that are allocated for it."""
+
+    def forward(
+        self, inputs: Inputs, options: Options, out: Results, upstream: Tensor | None
+    ) -> None: ...
+
+    def backward(
+        self,
+        inputs: Inputs,
+        options: Options,
+        stats: Tensor,
+        upstream: Tensor,
+        gradient: Tensor,
+        expected_upstream: Tensor | None,
+    ) -> None: ...
+
+    def pack(self, stats: Tensor, target: Tensor, header: list[int], message: Tensor) -> None: ...
+
+    def merge(self, inputs: Inputs, options: Options, out: Results) -> None:
+        """`inputs.logits` holds the messages."""
+
+
+class _InPython:
+    """The operators of a backend in Python. With no backend, their fakes, which only allocate."""
+
+    def __init__(self, load: Callable[[], Kernels] | None) -> None:
+        self.load = load
+
+    def _forward(
+        self,
+        inputs: Inputs,
+        options: Options,
+        reduction: str,
+        upstream: Tensor | None,
+        gradient: Tensor | None,
+    ) -> Results:
+        logits = inputs.logits
+        positions = math.prod(logits.shape[:-1])
+        out = allocate_results(logits, positions, options.task, reduction, inputs.denominator)
+        out = out._replace(gradient=gradient)
+        if self.load:
+            self.load().forward(inputs, options, out, upstream)
+        return out
+
+    def forward(self, options: Options, *arguments: Any) -> tuple[Tensor | None, ...]:
+        *tensors, reduction, upstream = arguments
+        inputs = Inputs(*tensors)
+        gradient = None if upstream is None else torch.empty_like(inputs.logits)
+        return tuple(self._forward(inputs, options, REDUCTIONS[reduction], upstream, gradient))
+
+    def forward_into(self, options: Options, gradient: Tensor, *arguments: Any) -> Tensor:
+        *tensors, upstream = arguments
+        return self._forward(Inputs(*tensors), options, "none", upstream, gradient).value
+
+    def backward(self, options: Options, logits: Tensor, *arguments: Any) -> Tensor:
+        gradient = torch.empty_like(logits)
+        self.backward_into(options, gradient, logits, *arguments, None)
+        return gradient
+
+    def backward_into(self, options: Options, gradient: Tensor, *arguments: Any) -> None:
+        *tensors, stats, upstream, expected = arguments
+        if self.load:
+            self.load().backward(Inputs(*tensors), options, stats, upstream, gradient, expected)
+
+    def pack(self, options: Options, stats: Tensor, target: Tensor, header: list[int]) -> Tensor:
+        message = stats.new_empty(header_length(stats.dtype) + stats.numel())
+        if self.load:
+            self.load().pack(stats, target, header, message)
+        return message
+
+    def merge(
+        self,
+        options: Options,
+        messages: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        sample_weight: Tensor | None,
+        denominator: Tensor | None,
+        reduction: int,
+    ) -> tuple[Tensor | None, ...]:
+        inputs = Inputs(messages, target, None, weight, sample_weight, denominator)
+        positions, how = target.numel(), REDUCTIONS[reduction]
+        out = allocate_results(messages, positions, options.task, how, denominator)
+        if self.load:
+            self.load().merge(inputs, options, out)
+        return out.value, out.stats, out.mean_divisor
+
+
+FAKES = _InPython(None)
+
+
+def define_operators(backend: str, load: Callable[[], Kernels] | None) -> Operators:
+    """`load` gives a backend in Python. A native library registers its own kernels."""
+    defined = {
+        name: Operator(
+            schema,
+            run=getattr(_InPython(load), name) if load else None,
+            fake=getattr(FAKES, name),
+            namespace=f"fused_ce_{backend}",
+        )
+        for name, schema in _SCHEMAS.items()
+    }
+    return Operators(**defined)

@@ -1,0 +1,90 @@
+"""Saves a loss's operands for backward, so that a change to one in place never goes unnoticed.
+
+Autograd compares versions only for what it saves itself, in eager mode. Stock torch seldom needs
+more, since it saves a result of its own where we save the caller's logits.
+"""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _compat
+
+_forward_numbers = itertools.count()
+
+
+def saveable(tensor: Tensor) -> Tensor:
+    """Autograd refuses a tensor from inference mode, which has no version."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or not tensor.is_inference():
+        return tensor
+    return tensor.clone()
+
+
+def _version_counter(tensor: Tensor) -> Tensor:
+    """A tensor that shares this one's version and not its memory, which a hook may want to free."""
+    counter = tensor.detach()
+    counter.data = tensor.new_empty(0)
+    return counter
+
+
+def save(ctx: Any, *tensors: Tensor | None) -> None:
+    """`ctx.save_for_backward`, for `restore`."""
+    if torch.compiler.is_compiling() or not _compat.has_saved_tensor_hooks():
+        ctx.save_for_backward(*tensors)
+        ctx.versions = None
+        return
+    given = [tensor for tensor in tensors if tensor is not None]
+    number, versions = next(_forward_numbers), [_compat.version_of(tensor) for tensor in given]
+    ctx.versions = number, [_version_counter(tensor) for tensor in given], _compat.allows_mutation()
+    # Through the hooks, so that checkpointing replaces the record along with the tensors.
+    ctx.save_for_backward(*tensors, torch.tensor([number, *versions], device="cpu"))
+
+
+def restore(ctx: Any) -> tuple[Any, ...]:
+    """What `save` was given. Raises as autograd does if any of it has been changed since."""
+    if ctx.versions is None:
+        return ctx.saved_tensors
+    (*tensors, record), (first_number, counters, allows_mutation) = ctx.saved_tensors, ctx.versions
+    if torch.compiler.is_compiling() or allows_mutation:
+        return tuple(tensors)
+    number, *versions = record.tolist()
+    given = [tensor for tensor in tensors if tensor is not None]
+    is_replayed = number != first_number
+    for tensor, counter, version in zip(given, counters, versions, strict=True):
+        if (now := _compat.version_of(tensor if is_replayed else counter)) != version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: an operand of fused_ce's loss, of shape {list(tensor.shape)}, "
+                f"is at version {now}; expected version {version} instead. Make that change out "
+                "of place, as in `z = z / 4`, or after backward."
+            )
+    return tuple(tensors)
+
+
+class _Guard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *operands: Tensor) -> Tensor:
+        save(ctx, *operands)
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        return upstream, *[None for _ in restore(ctx)]
+
+
+# Dynamo would replace the function by one that checks nothing. It does not look inside an operator,
+# and the next stage traces through this one, with autograd's check, and leaves nothing to run.
+_library = torch.library.Library("fused_ce", "FRAGMENT")
+_library.define("guard(Tensor result, Tensor[] operands) -> Tensor")
+_library.impl(
+    "guard", lambda result, operands: _Guard.apply(result, *operands), "CompositeImplicitAutograd"
+)
+
+
+def guarded(result: Tensor, *operands: Tensor | None) -> Tensor:
+    """For an autograd function's result: has the compiler check the versions of its operands."""
+    if not torch.compiler.is_compiling() or not result.requires_grad:
+        return result
+    return torch.ops.fused_ce.guard(result, [x.detach() for x in operands if x is not None])
