@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from ._compat import scripted_as, stock_cross_entropy
+from ._kernels.arguments import REDUCTIONS
 from ._linear.cross_entropy import linear_cross_entropy as fused_linear_cross_entropy
 from ._logits.cross_entropy import cross_entropy as fused_cross_entropy
+from ._parallel.dtensor import is_dtensor
 
 _stock_linear: Any = getattr(F, "linear_cross_entropy", None)  # an older torch has none
 
@@ -44,6 +46,21 @@ def cross_entropy(
     )
 
 
+def _is_usual(
+    input: Tensor, target: Tensor, tensors: tuple[Tensor | None, ...], keywords: dict[str, Any]
+) -> bool:
+    """Whether the linear loss takes the call. torch takes looser forms too."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    return (
+        all(isinstance(x, Tensor) and x.layout == torch.strided for x in given)
+        and not any(is_dtensor(tensor) for tensor in given)
+        and not (input.dim() == 1 and target.shape == (1,))
+        and isinstance(keywords["ignore_index"], (int, type(None)))
+        and isinstance(keywords["label_smoothing"], (int, float))
+        and keywords["reduction"] in REDUCTIONS
+    )
+
+
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -70,7 +87,7 @@ def linear_cross_entropy(
         return handle_torch_function(
             _stock_linear, overriding, input, linear_weight, target, **keywords
         )
-    if any(hasattr(tensor, "placements") for tensor in tensors):  # ours refuses a DTensor
+    if not _is_usual(input, target, tensors, keywords):
         return _stock_linear(input, linear_weight, target, **keywords)
     return fused_linear_cross_entropy(input, linear_weight, target, **keywords)
 
@@ -78,6 +95,10 @@ def linear_cross_entropy(
 scripted_as(cross_entropy, stock_cross_entropy)
 scripted_as(linear_cross_entropy, _stock_linear)
 
+_STOCK: dict[str, Any] = {
+    "cross_entropy": stock_cross_entropy,
+    "linear_cross_entropy": _stock_linear,
+}
 _REPLACEMENTS: dict[str, Any] = {"cross_entropy": cross_entropy}
 if _stock_linear is not None:
     _REPLACEMENTS["linear_cross_entropy"] = linear_cross_entropy
@@ -85,6 +106,16 @@ if _stock_linear is not None:
 _lock = threading.Lock()
 _in_force: set["_Patch"] = set()
 _replaced: dict[str, Any] = {}
+
+
+def _keep_picklable(replaced: Any, name: str) -> None:
+    """A function is pickled by its name, which must lead back to it.
+
+    This name leads to torch's function under the patch, and in any process without it.
+    """
+    if replaced is _STOCK[name]:
+        _REPLACEMENTS[name].__call__ = replaced.__call__
+        replaced.__qualname__ = f"{name}.__call__.__self__"
 
 
 class _Patch:
@@ -96,16 +127,20 @@ class _Patch:
             for name, ours in _REPLACEMENTS.items():
                 if getattr(F, name) is not ours:
                     _replaced[name] = getattr(F, name)
+                    _keep_picklable(_replaced[name], name)
                     setattr(F, name, ours)
 
     def __exit__(self, *exception: object) -> None:
         with _lock:
             _in_force.discard(self)
             while _replaced and not _in_force:
-                setattr(F, *_replaced.popitem())
+                name, replaced = _replaced.popitem()
+                setattr(F, name, replaced)
+                if replaced is _STOCK[name]:
+                    replaced.__qualname__ = name
 
 
-def patch_torch() -> _Patch:
+def patch_torch() -> contextlib.AbstractContextManager[None]:
     """Sends `F.cross_entropy`, `F.linear_cross_entropy` and their modules to the fused losses.
 
     It is in force from this call, in every thread. As a context manager, it is undone on exit.
