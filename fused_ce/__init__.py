@@ -12,7 +12,7 @@ from ._logits.token_stats import TokenStats, token_stats
 from ._modules import CrossEntropyLoss, LinearCrossEntropyLoss
 from ._patch import patch_torch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CrossEntropyLoss",
     "FusedCrossEntropyFunction",
@@ -31,4 +31,4 @@ __all__ = [
     "use_backend",
 ]
 
-_pickles.fix_names()
+_pickles.restore_old_names()

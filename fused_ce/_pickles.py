@@ -1,4 +1,4 @@
-"""The names under which pickles know our functions and classes."""
+"""Private names that pickles of earlier versions hold."""
 
 import sys
 
@@ -6,12 +6,8 @@ from . import _linear, distributed
 from ._kernels import choice
 
 
-def fix_names() -> None:
-    """New pickles hold public names. Those of version 0.1 hold private ones, which must resolve."""
+def restore_old_names() -> None:
     package = sys.modules[__package__]
-    for name in package.__all__:
-        if callable(member := getattr(package, name)):
-            member.__module__ = __package__
     older = {
         "_cross_entropy": package,
         "_token_losses": package,

@@ -227,7 +227,6 @@ def test_copies_pickles_and_state_dicts():
     ours = fused_ce.CrossEntropyLoss(weight, softcap=4.0, denominator=torch.tensor(2.0))
     assert isinstance(ours, nn.CrossEntropyLoss)
     assert repr(ours) == "CrossEntropyLoss(denominator=2.0, softcap=4.0)"
-    assert b"_modules\nCross" not in pickle.dumps(ours, 0)
     for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         assert twin(x, target) == ours(x, target)
     stock, back = nn.CrossEntropyLoss(torch.ones(5)), fused_ce.CrossEntropyLoss(torch.ones(5))

@@ -1,5 +1,6 @@
 """What users stored with each release opens, and gives that release's results."""
 
+import inspect
 import json
 import pickle
 import subprocess
@@ -121,9 +122,10 @@ assert len(names) >= 12 and all(found is public[name] for name, found in names.i
     assert load(release, "explanation").backend == "cpu"
 
 
-def test_new_pickles_hold_only_public_names():
-    members = [x for name in fused_ce.__all__ if callable(x := getattr(fused_ce, name))]
-    assert b"fused_ce._" not in pickle.dumps(members)
+def test_public_names_can_be_pickled_and_inspected():
+    for member in (x for name in fused_ce.__all__ if callable(x := getattr(fused_ce, name))):
+        assert pickle.loads(pickle.dumps(member)) is member
+        assert member.__name__ in inspect.getsource(member)
 
 
 def test_a_benchmark_run(release):
