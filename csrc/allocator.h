@@ -9,12 +9,24 @@
 #include <stdexcept>
 #include <string>
 
+#include "problem.h"
+
 namespace fused_ce {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using MaybeTensor = std::optional<Tensor>;
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
+
+inline DType dtype_of(const Tensor& tensor) {
+  const ScalarType type = tensor.scalar_type();
+  STD_TORCH_CHECK(
+      type == ScalarType::Float || type == ScalarType::BFloat16 || type == ScalarType::Half,
+      "fused_ce: the kernels take float32, bfloat16 and float16");
+  return type == ScalarType::Float      ? DType::kFloat32
+         : type == ScalarType::BFloat16 ? DType::kBFloat16
+                                        : DType::kHalf;
+}
 
 class Allocator {
  public:
@@ -38,14 +50,32 @@ class Allocator {
     return tensor ? flat<T>(*tensor, count, name) : nullptr;
   }
 
-  // Contiguous, and of up to two dimensions.
+  Numbers numbers(const Tensor& tensor, int64_t count, const char* name) const {
+    STD_TORCH_CHECK(tensor.numel() == count && tensor.is_contiguous() && holds(tensor),
+                    "fused_ce: ", name, " must be ", count,
+                    " contiguous values on the logits' device");
+    return {const_cast<void*>(tensor.const_data_ptr()), dtype_of(tensor)};
+  }
+
+  Numbers numbers(const MaybeTensor& tensor, int64_t count, const char* name) const {
+    return tensor ? numbers(*tensor, count, name) : Numbers{};
+  }
+
   template <class T>
   Tensor allocate(T*& data, Sizes sizes) const {
-    const int64_t strides[] = {sizes.size() == 2 ? sizes[1] : 1, 1};
     const int32_t dtype =
         std::is_same_v<T, float> ? aoti_torch_dtype_float32() : aoti_torch_dtype_int64();
-    const Tensor tensor = empty(sizes, strides, dtype);
+    const Tensor tensor = contiguous(sizes, dtype);
     data = static_cast<T*>(tensor.mutable_data_ptr());
+    return tensor;
+  }
+
+  Tensor allocate(Numbers& numbers, Sizes sizes, DType dtype) const {
+    const Tensor tensor =
+        contiguous(sizes, dtype == DType::kFloat32    ? aoti_torch_dtype_float32()
+                          : dtype == DType::kBFloat16 ? aoti_torch_dtype_bfloat16()
+                                                      : aoti_torch_dtype_float16());
+    numbers = {tensor.mutable_data_ptr(), dtype};
     return tensor;
   }
 
@@ -74,6 +104,12 @@ class Allocator {
 
   static int device_of(const Tensor& tensor) {
     return tensor.is_cpu() ? -1 : tensor.get_device_index();
+  }
+
+  // Of up to two dimensions.
+  Tensor contiguous(Sizes sizes, int32_t dtype) const {
+    const int64_t strides[] = {sizes.size() == 2 ? sizes[1] : 1, 1};
+    return empty(sizes, strides, dtype);
   }
 
   // Not by new_empty, whose boxed call would show in a small batch's time.

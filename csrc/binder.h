@@ -1,6 +1,7 @@
 // Turns an operator's arguments into a Problem, and allocates its results.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <utility>
 
@@ -86,42 +87,60 @@ class Binder {
     bind_options();
   }
 
-  void bind_gradient(const Tensor& gradient, const Tensor& upstream) {
+  void bind_gradient(const Tensor& gradient) {
     Problem& p = problem;
     p.gradient = like_logits(gradient, "gradient");
     STD_TORCH_CHECK(p.gradient.dtype == p.logits.dtype,
                     "fused_ce: the gradient must have the logits' dtype");
     p.gradient.data = gradient.mutable_data_ptr();
-    p.upstream_stride = upstream.dim() > 0;
-    const int64_t count = is_token() ? 3 * p.positions : p.upstream_stride ? p.positions : 1;
-    p.upstream = allocator_.flat<float>(upstream, count, "upstream");
   }
 
-  void bind_saved(const Tensor& stats, const MaybeTensor& expected_upstream) {
-    bind_stats(allocator_.flat<float>(stats, stat_rows() * problem.positions, "stats"));
-    problem.expected_upstream = allocator_.flat<float>(expected_upstream, 1, "expected_upstream");
-  }
-
-  Tensor allocate_gradient(const Tensor& upstream) {
+  Tensor allocate_gradient() {
     const Tensor gradient = allocator_.allocate_like_first();
-    bind_gradient(gradient, upstream);
+    bind_gradient(gradient);
     return gradient;
   }
 
-  Outputs allocate_outputs(Reduction reduction) {
+  void bind_upstream(const Tensor& upstream) {
+    Problem& p = problem;
+    p.upstream_stride = upstream.dim() > 0;
+    const int64_t count = is_token() ? 3 * p.positions : p.upstream_stride ? p.positions : 1;
+    p.upstream = allocator_.numbers(upstream, count, "upstream");
+  }
+
+  // Returns the tensor in which forward saves the guess. Comes after allocate_outputs.
+  Tensor bind_guess(const MaybeTensor& guess, double host_guess) {
+    Problem& p = problem;
+    STD_TORCH_CHECK(p.total.data, "fused_ce: only a reduced loss has its gradient guessed");
+    p.upstream = allocator_.numbers(guess, 1, "guess");
+    p.host_upstream = float(host_guess);
+    return allocator_.allocate(p.saved_guess, {}, p.total.dtype);
+  }
+
+  void bind_saved(const Tensor& stats) {
+    bind_stats(allocator_.flat<float>(stats, stat_rows() * problem.positions, "stats"));
+  }
+
+  void bind_guesses(const MaybeTensor& expected_upstream, const MaybeTensor& seen_upstream) {
+    problem.expected_upstream = allocator_.numbers(expected_upstream, 1, "expected_upstream");
+    problem.seen_upstream = allocator_.numbers(seen_upstream, 1, "seen_upstream");
+  }
+
+  Outputs allocate_outputs(Reduction reduction, DType dtype = DType::kFloat32) {
     Problem& p = problem;
     const bool reduces = reduction != Reduction::kNone;
     const bool counts = reduction == Reduction::kMean && !p.denominator;
-    STD_TORCH_CHECK(
-        !p.gradient.data || (options_.task == kCrossEntropyTask && !counts),
-        "fused_ce: forward writes a gradient only for cross-entropy with a known divisor");
+    STD_TORCH_CHECK(dtype >= DType::kFloat32 && dtype <= DType::kHalf,
+                    "fused_ce: a dtype is 0, 1 or 2");
+    STD_TORCH_CHECK(!p.gradient.data || options_.task == kCrossEntropyTask,
+                    "fused_ce: forward writes a gradient only for cross-entropy");
     STD_TORCH_CHECK(!(is_token() && reduces), "fused_ce: token statistics have no reduction");
     const Tensor stats = allocator_.allocate(p.stats, {stat_rows(), p.positions});
     bind_stats(p.stats);
     return {
-        reduces      ? allocator_.allocate(p.total, {})
-        : is_token() ? allocator_.allocate(p.values, {3, p.positions})
-                     : allocator_.allocate(p.values, {p.positions}),
+        reduces      ? allocator_.allocate(p.total, {}, dtype)
+        : is_token() ? allocator_.allocate(p.values, {3, p.positions}, dtype)
+                     : allocator_.allocate(p.values, {p.positions}, dtype),
         stats, counts ? MaybeTensor(allocator_.allocate(p.mean_divisor, {})) : std::nullopt,
         is_token() ? MaybeTensor(allocator_.allocate(p.prediction, {p.positions})) : std::nullopt};
   }
@@ -197,7 +216,8 @@ class Binder {
     p.teacher_max_lag = float(1 / teacher.gain);
     p.gain_ratio = float(teacher.gain / own.gain);
     p.beta = float(o.beta);
-    p.one_minus_beta = float(o.one_minus_beta);
+    // At 0 it would mean reverse KL, whose gradient is not scaled by it.
+    p.one_minus_beta = o.one_minus_beta ? std::max(float(o.one_minus_beta), 1e-37f) : 0.f;
     p.confidence = float(1 - o.label_smoothing);
     p.smoothing_per_class = float(o.label_smoothing / double(p.total_classes));
     p.z_loss = float(o.z_loss);
@@ -211,18 +231,11 @@ class Binder {
 
   // The stride of a dimension of size 1 means nothing, so it is given a harmless value.
   Operand describe(const Tensor& tensor) const {
-    const ScalarType type = tensor.scalar_type();
-    STD_TORCH_CHECK(
-        type == ScalarType::Float || type == ScalarType::BFloat16 || type == ScalarType::Half,
-        "fused_ce: the kernels take float32, bfloat16 and float16");
+    const DType dtype = dtype_of(tensor);
     const auto strides = tensor.strides();
     const size_t rank = strides.size();
-    return {const_cast<void*>(tensor.const_data_ptr()),
-            type == ScalarType::Float      ? DType::kFloat32
-            : type == ScalarType::BFloat16 ? DType::kBFloat16
-                                           : DType::kHalf,
-            rank == 3 ? strides[0] : 0, strides[rank - 2],
-            problem.classes == 1 ? 1 : strides[rank - 1]};
+    return {const_cast<void*>(tensor.const_data_ptr()), dtype, rank == 3 ? strides[0] : 0,
+            strides[rank - 2], problem.classes == 1 ? 1 : strides[rank - 1]};
   }
 
   Operand like_logits(const Tensor& tensor, const char* name) const {

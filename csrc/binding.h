@@ -15,7 +15,8 @@ namespace fused_ce {
 // The first of a mixture's two reads, which writes only the statistics.
 inline Problem normalisers_of(Problem p) {
   p.kind = Kind::kDivergence;
-  p.values = p.total = p.mean_divisor = nullptr;
+  p.values = p.total = {};
+  p.mean_divisor = nullptr;
   return p;
 }
 
@@ -23,21 +24,31 @@ inline Problem normalisers_of(Problem p) {
 // the device to run on.
 template <class Backend>
 struct Operators {
-  using Results = std::tuple<Tensor, Tensor, MaybeTensor, MaybeTensor, MaybeTensor>;
-
-  static Results forward(std::string options, Tensor logits, MaybeTensor target,
-                         MaybeTensor soft_target, MaybeTensor weight, MaybeTensor sample_weight,
-                         MaybeTensor denominator, int64_t reduction, MaybeTensor upstream) {
+  static std::tuple<Tensor, Tensor, MaybeTensor, MaybeTensor> forward(
+      std::string options, Tensor logits, MaybeTensor target, MaybeTensor soft_target,
+      MaybeTensor weight, MaybeTensor sample_weight, MaybeTensor denominator, int64_t reduction,
+      int64_t dtype) {
     const Options chosen = decode_options(options);
     Binder b({logits, target, soft_target, weight, sample_weight, denominator}, chosen);
-    MaybeTensor gradient;
-    if (upstream) gradient = b.allocate_gradient(*upstream);
-    const Outputs out = b.allocate_outputs(Reduction(reduction));
+    const Outputs out = b.allocate_outputs(Reduction(reduction), DType(dtype));
     // Reverse KL becomes forward KL, and a mixture is measured from the side that it is nearer to.
     if (chosen.task == kDivergenceTask && chosen.beta > 0.5) b.swap_roles();
     if (b.problem.kind == Kind::kMixture) Backend::forward(normalisers_of(b.problem), logits);
     Backend::forward(b.problem, logits);
-    return {out.value, out.stats, out.mean_divisor, out.prediction, gradient};
+    return {out.value, out.stats, out.mean_divisor, out.prediction};
+  }
+
+  static std::tuple<Tensor, Tensor, MaybeTensor, Tensor, Tensor> two_pass(
+      std::string options, Tensor logits, MaybeTensor target, MaybeTensor soft_target,
+      MaybeTensor weight, MaybeTensor sample_weight, MaybeTensor denominator, int64_t reduction,
+      int64_t dtype, MaybeTensor guess, double host_guess) {
+    Binder b({logits, target, soft_target, weight, sample_weight, denominator},
+             decode_options(options));
+    const Tensor gradient = b.allocate_gradient();
+    const Outputs out = b.allocate_outputs(Reduction(reduction), DType(dtype));
+    const Tensor saved_guess = b.bind_guess(guess, host_guess);
+    Backend::forward(b.problem, logits);
+    return {out.value, out.stats, out.mean_divisor, gradient, saved_guess};
   }
 
   static Tensor forward_into(std::string options, Tensor gradient, Tensor logits,
@@ -45,7 +56,8 @@ struct Operators {
                              MaybeTensor sample_weight, MaybeTensor denominator, Tensor upstream) {
     Binder b({logits, target, soft_target, weight, sample_weight, denominator},
              decode_options(options));
-    b.bind_gradient(gradient, upstream);
+    b.bind_gradient(gradient);
+    b.bind_upstream(upstream);
     const Outputs out = b.allocate_outputs(Reduction::kNone);
     Backend::forward(b.problem, logits);
     return out.value;
@@ -56,8 +68,9 @@ struct Operators {
                          MaybeTensor denominator, Tensor stats, Tensor upstream) {
     Binder b({logits, target, soft_target, weight, sample_weight, denominator},
              decode_options(options));
-    const Tensor gradient = b.allocate_gradient(upstream);
-    b.bind_saved(stats, std::nullopt);
+    const Tensor gradient = b.allocate_gradient();
+    b.bind_upstream(upstream);
+    b.bind_saved(stats);
     Backend::backward(b.problem, logits);
     return gradient;
   }
@@ -65,15 +78,18 @@ struct Operators {
   static void backward_into(std::string options, Tensor gradient, Tensor logits, MaybeTensor target,
                             MaybeTensor soft_target, MaybeTensor weight, MaybeTensor sample_weight,
                             MaybeTensor denominator, Tensor stats, Tensor upstream,
-                            MaybeTensor expected_upstream) {
+                            MaybeTensor expected_upstream, MaybeTensor seen_upstream) {
     Binder b({logits, target, soft_target, weight, sample_weight, denominator},
              decode_options(options));
-    b.bind_gradient(gradient, upstream);
-    b.bind_saved(stats, expected_upstream);
+    b.bind_gradient(gradient);
+    b.bind_upstream(upstream);
+    b.bind_saved(stats);
+    b.bind_guesses(expected_upstream, seen_upstream);
     Backend::backward(b.problem, logits);
   }
 
-  static Tensor pack(std::string /*options*/, Tensor stats, Tensor target, std::vector<int64_t> header) {
+  static Tensor pack(std::string /*options*/, Tensor stats, Tensor target,
+                     std::vector<int64_t> header) {
     STD_TORCH_CHECK(header.size() == kTargetsWord, "fused_ce: a header is given as five words");
     const Allocator allocator(stats);
     Packing packing = {};
@@ -103,6 +119,7 @@ struct Operators {
 template <class Backend, class Library>
 void register_operators(Library& m) {
   m.impl("forward", TORCH_BOX(&Operators<Backend>::forward));
+  m.impl("two_pass", TORCH_BOX(&Operators<Backend>::two_pass));
   m.impl("forward_into", TORCH_BOX(&Operators<Backend>::forward_into));
   m.impl("backward", TORCH_BOX(&Operators<Backend>::backward));
   m.impl("backward_into", TORCH_BOX(&Operators<Backend>::backward_into));

@@ -6,6 +6,18 @@
 namespace fused_ce {
 namespace {
 
+FCE_INLINE float read_number(const Numbers& from, int64_t index) {
+  return with_dtype(from.dtype, [&](auto element) FCE_LAMBDA {
+    return widen(static_cast<const decltype(element)*>(from.data)[index]);
+  });
+}
+
+FCE_INLINE void write_number(const Numbers& to, int64_t index, float value) {
+  with_dtype(to.dtype, [&](auto element) FCE_LAMBDA {
+    static_cast<decltype(element)*>(to.data)[index] = narrow<decltype(element)>(value);
+  });
+}
+
 // Where a position starts in each operand.
 struct Place {
   int64_t outer, inner;
@@ -267,8 +279,7 @@ template <Kind K, class F>
 FCE_INLINE Coefficients<F> gradient_coefficients(const Problem& p, const F (&saved)[kSavedRows<K>],
                                                  const Label<F>& label,
                                                  const Upstream<K, F>& upstream) {
-  F g = upstream.at[kLossRow] * p.scale;
-  if (p.denominator) g = g / upstream.denominator;
+  F g = upstream.at[kLossRow] * p.scale / upstream.denominator;
   // If every sample weight is 0, so is the mean's divisor, and g is infinite.
   if constexpr (K != Kind::kToken) g = label.sample_weight != 0.f ? g * label.sample_weight : F{};
   const F zero = splat<F>(-0.f);  // see no_sums
@@ -346,18 +357,36 @@ FCE_INLINE void write_result(const Problem& p, int64_t position, const Result<K,
   for (int row = 0; row < kSavedRows<K>; ++row) saved_row<K>(p, row)[position] = result.saved[row];
   FCE_UNROLL
   for (int row = 0; row < kValues<K>; ++row) {
-    if (p.values) p.values[row * p.positions + position] = result.values[row];
+    if (p.values.data) write_number(p.values, row * p.positions + position, result.values[row]);
   }
 }
 
-FCE_INLINE bool gradient_is_written(const Problem& p) {
-  return p.expected_upstream && *p.expected_upstream == *p.upstream;
+FCE_INLINE float read_upstream(const Problem& p, int64_t index) {
+  const float value = p.upstream.data ? read_number(p.upstream, index) : p.host_upstream;
+  if (!p.saved_guess.data) return value;
+  return with_dtype(p.saved_guess.dtype, [&](auto element) FCE_LAMBDA {
+    return widen(narrow<decltype(element)>(value));
+  });
+}
+
+// The start of backward. Returns whether two-pass mode has written the gradient already.
+FCE_INLINE bool guess_was_right(const Problem& p, bool is_first_thread) {
+  if (!p.expected_upstream.data && !p.seen_upstream.data) return false;
+  const float upstream = read_number(p.upstream, 0);
+  if (p.seen_upstream.data && is_first_thread) write_number(p.seen_upstream, 0, upstream);
+  return p.expected_upstream.data && read_number(p.expected_upstream, 0) == upstream;
+}
+
+// A position's share of the mean's divisor, for a gradient that cannot wait for the total.
+FCE_INLINE float share_of(const Problem& p, int64_t target, int64_t position) {
+  return make_label<Kind::kPlain>(p, target, read_sample_weight(p, position)).share();
 }
 
 FCE_INLINE void write_total(const Problem& p, const Totals<double>& totals) {
   if (p.mean_divisor) *p.mean_divisor = float(totals.weight);
+  if (p.saved_guess.data) write_number(p.saved_guess, 0, read_upstream(p, 0));
   const double divisor = p.mean_divisor ? totals.weight : p.denominator ? *p.denominator : 1.;
-  *p.total = float(totals.loss / divisor);
+  write_number(p.total, 0, float(totals.loss / divisor));
 }
 
 }  // namespace

@@ -44,6 +44,12 @@ struct Operand {
   int64_t outer_stride, inner_stride, class_stride;
 };
 
+// Adjacent numbers in any of the dtypes.
+struct Numbers {
+  void* data;
+  DType dtype;
+};
+
 struct Problem {
   Kind kind;
   int64_t outer, inner, positions;
@@ -74,15 +80,20 @@ struct Problem {
 
   float* stats;          // rows of `positions`: all that backward needs besides the inputs
   float* teacher_stats;  // a divergence's other three rows
-  float* values;         // (positions), or (3, positions) for kToken; null when reducing
+  Numbers values;        // (positions), or (3, positions) for kToken; null when reducing
   int64_t* prediction;   // kToken only
-  float* total;          // the reduced loss; null when not reducing
+  Numbers total;         // the reduced loss; null when not reducing
   float* mean_divisor;   // if set, receives the mean's own denominator, which then divides `total`
-  const float* denominator;  // if set, divides `total` and the gradient
+  const float* denominator;  // divides the gradient, and `total` if the last is null
 
-  const float* upstream;           // shaped like `values`, or one number
-  int64_t upstream_stride;         // 0 for one number
-  const float* expected_upstream;  // if equal to the upstream number, `gradient` is already right
+  Numbers upstream;         // shaped like `values`, or one number; if null, `host_upstream`
+  int64_t upstream_stride;  // 0 for one number
+  float host_upstream;
+  // If set, `upstream` is a guess. It is rounded to this dtype, as the real one will be, and is
+  // copied here, because a loss scale changes.
+  Numbers saved_guess;
+  Numbers expected_upstream;  // if equal to the upstream number, `gradient` is already right
+  Numbers seen_upstream;      // if set, receives that number, as the next step's guess
 };
 
 // Whether lanes run along a row. Otherwise the positions are adjacent in memory, as in NCHW.

@@ -27,10 +27,19 @@ FCE_INLINE S& lane(V& vector, int i) {
   return reinterpret_cast<S*>(&vector)[unsigned(i) % kLanes];
 }
 
-FCE_INLINE Vec load_soft_target(const Problem& p, int64_t offset, int count) {
-  return with_dtype(p.soft_target.dtype, [&]<class T>(T) FCE_LAMBDA {
-    return load(static_cast<const T*>(p.soft_target.data) + offset, count);
+FCE_INLINE Vec load_numbers(const Numbers& from, int64_t offset, int count) {
+  return with_dtype(from.dtype, [&]<class T>(T) FCE_LAMBDA {
+    return load(static_cast<const T*>(from.data) + offset, count);
   });
+}
+
+FCE_INLINE void store_numbers(const Numbers& to, int64_t offset, Vec values, int count) {
+  with_dtype(to.dtype, [&]<class T>(T)
+                           FCE_LAMBDA { store(static_cast<T*>(to.data) + offset, values, count); });
+}
+
+FCE_INLINE Vec load_soft_target(const Problem& p, int64_t offset, int count) {
+  return load_numbers({p.soft_target.data, p.soft_target.dtype}, offset, count);
 }
 
 template <Kind K, class T>
@@ -69,7 +78,7 @@ struct Positions {
     const T* logits = place.in<T>(p.logits);
     for (int i = 0; i < batch.count; ++i, logits += p.logits.inner_stride) {
       lane<float>(target_logit[unsigned(i) / kLanes], i) =
-          column(i) >= 0 ? load_one(logits + column(i) * p.logits.class_stride) : 0.f;
+          column(i) >= 0 ? widen(logits[column(i) * p.logits.class_stride]) : 0.f;
     }
     Totals<Vec> totals = {};
     for (int g = 0; g < groups; ++g) {
@@ -79,8 +88,8 @@ struct Positions {
       for (int row = 0; row < kSavedRows<K>; ++row) {
         store(saved_row<K>(p, row) + first, result.saved[row], count);
       }
-      for (int row = 0; p.values && row < kValues<K>; ++row) {
-        store(p.values + row * p.positions + first, result.values[row], count);
+      for (int row = 0; p.values.data && row < kValues<K>; ++row) {
+        store_numbers(p.values, row * p.positions + first, result.values[row], count);
       }
       for (int i = 0; K == Kind::kToken && i < count; ++i) {
         p.prediction[first + i] = online[g].stats.argmax[i];
@@ -92,6 +101,7 @@ struct Positions {
   }
 
   void make_coefficients(Coefficients<Vec>* groups) {
+    const float one_upstream = read_upstream(p, 0);
     for (int g = 0; g * kLanes < batch.count; ++g) {
       const int count = at_most(kLanes, batch.count - g * kLanes);
       const int64_t first = batch.first + g * kLanes;
@@ -102,8 +112,9 @@ struct Positions {
         saved[row] = load(saved_row<K>(p, row) + first, count);
       }
       for (int row = 0; row < kValues<K>; ++row) {
-        upstream.at[row] = p.upstream_stride ? load(p.upstream + row * p.positions + first, count)
-                                             : splat<Vec>(*p.upstream);
+        upstream.at[row] = p.upstream_stride
+                               ? load_numbers(p.upstream, row * p.positions + first, count)
+                               : splat<Vec>(one_upstream);
       }
       groups[g] = gradient_coefficients<K>(p, saved, labels[g], upstream);
     }

@@ -44,9 +44,14 @@ Kernels kernels_for(const Problem& p) {
 }
 
 struct Backend {
-  static void forward(const Problem& p, const Tensor&) {
+  static void forward(Problem p, const Tensor&) {
     ask_for_huge_pages(p);
-    const Totals<double> totals = Schedule(p, kernels_for(p)).forward();
+    const Schedule schedule(p, kernels_for(p));
+    if (p.gradient.data && p.mean_divisor) {
+      *p.mean_divisor = float(schedule.count_divisor());
+      p.denominator = p.mean_divisor;
+    }
+    const Totals<double> totals = schedule.forward();
     // A bad target has a NaN weight, so good calls never pay for this search.
     const bool suspect = std::isnan(totals.weight) && p.target && !p.teacher_stats;
     for (int64_t i = 0; suspect && i < p.positions; ++i) {
@@ -55,11 +60,11 @@ struct Backend {
         throw std::out_of_range("Target " + std::to_string(p.target[i]) + " is out of bounds.");
       }
     }
-    if (p.total) write_total(p, totals);
+    if (p.total.data) write_total(p, totals);
   }
 
   static void backward(const Problem& p, const Tensor&) {
-    if (gradient_is_written(p)) return;
+    if (guess_was_right(p, true)) return;
     ask_for_huge_pages(p);
     Schedule(p, kernels_for(p)).backward();
   }
@@ -82,7 +87,7 @@ struct Backend {
       const Totals<float> part = merge_ranks(p, messages, i);
       totals = {totals.loss + part.loss, totals.weight + part.weight};
     }
-    if (p.total) write_total(p, totals);
+    if (p.total.data) write_total(p, totals);
   }
 };
 

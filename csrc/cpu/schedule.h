@@ -10,6 +10,8 @@
 #include <vector>
 
 #include "cpu/kernels.h"
+#include "cpu/math.h"
+#include "position.h"
 
 namespace fused_ce::cpu {
 
@@ -28,6 +30,19 @@ class Schedule {
     threads_ = worth == 1 ? 1 : std::min<int64_t>(worth, torch::stable::get_num_threads());
     const bool few = threads_ > 1 && batches_ < 4 * threads_ && batches_ % threads_ != 0;
     segments_ = rows && few ? (p.classes + kSegment - 1) / kSegment : 1;
+  }
+
+  double count_divisor() const {
+    std::vector<Totals<double>> parts(batches_);
+    run(batches_, [&](int64_t i, int64_t) {
+      const Batch b = batch(i);
+      double shares = 0;
+      for (int64_t at = b.first; at < b.first + b.count; ++at) {
+        shares += share_of(p_, read_target(p_, at), at);
+      }
+      parts[i].weight = shares;
+    });
+    return sum(parts).weight;
   }
 
   Totals<double> forward() const {

@@ -184,9 +184,21 @@ FCE_INLINE void store_pair(T* to, Vec first, Vec second) {
 }
 
 template <class T>
-FCE_INLINE float load_one(const T* from) {
-  if constexpr (sizeof(T) == 4) return *from;
-  else return widen(T{}, ShortVec{from->bits})[0];
+FCE_INLINE float widen(T x) {
+  if constexpr (sizeof(T) == 4) return x;
+  else return widen(T{}, ShortVec{x.bits})[0];
+}
+
+// Ties go to even, as in torch, so that a guess at a gradient is rounded as the real one is.
+template <class T>
+FCE_INLINE T narrow(float x) {
+  if constexpr (sizeof(T) == 4) {
+    return x;
+  } else {
+    const Vec value = x - Vec{};
+    const bool down = std::is_same_v<T, BFloat16> && (Bits(value)[0] & 0x1ffff) == 0x8000;
+    return T{narrow(T{}, Vec(Bits(value) - unsigned{down}))[0]};
+  }
 }
 
 FCE_INLINE bool any_greater(Vec a, Vec b) {

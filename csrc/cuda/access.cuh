@@ -10,16 +10,6 @@ namespace {
 template <class T>
 constexpr int kWidth = 16 / sizeof(T);
 
-FCE_INLINE float widen(float x) { return x; }
-FCE_INLINE float widen(BFloat16 x) { return as_float(uint32_t{x.bits} << 16); }
-FCE_INLINE float widen(Half x) { return half_to_float(x.bits); }
-
-template <class T>
-FCE_INLINE T narrow(float x) {
-  if constexpr (sizeof(T) == 4) return x;
-  else return T{uint16_t(round_pair(T{}, x, 0.f))};
-}
-
 template <class T>
 FCE_INLINE void unpack(uint4 vector, float* out) {
   const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};

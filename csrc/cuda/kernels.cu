@@ -35,36 +35,67 @@ void launch_pass(const Problem& p, const Shape& shape, Workspace workspace, void
 
 void finish_total(const Problem& p, unsigned blocks, Workspace workspace, void* stream) {
   const int threads = blocks > 8 * kSmallBlock ? kMaxThreads : kSmallBlock;
-  if (p.total) launch(sum_totals, 1, 1, threads, 0, stream, p, blocks, workspace);
+  if (p.total.data) launch(sum_totals, 1, 1, threads, 0, stream, p, blocks, workspace);
+}
+
+// Several blocks share each row, and a second kernel merges them.
+template <Kind K, class T>
+void forward_in_slices(const Problem& p, const Shape& shape, const Context& context) {
+  const int group_shift = log2_above(shape.slices);
+  const int64_t lanes = p.positions << group_shift;
+  const int threads = lanes > kMaxThreads ? kSmallBlock : int(divide_up(lanes, kWarp)) * kWarp;
+  const unsigned blocks = grid_size(divide_up(lanes, threads));
+  const size_t bytes =
+      blocks * sizeof(Totals<float>) + p.positions * shape.slices * sizeof(Stats<float>);
+  auto* totals = static_cast<Totals<float>*>(context.workspace(bytes));
+  const Workspace workspace = {totals, reinterpret_cast<Stats<float>*>(totals + blocks)};
+
+  launch_pass<K, T, Pass::kForward>(p, shape, workspace, context.stream);
+  launch(merge_slices<K, T>, blocks, 1, threads, 0, context.stream, p, shape.slices, group_shift,
+         workspace);
+  if (blocks > 1) finish_total(p, blocks, workspace, context.stream);
+}
+
+template <Kind K, class T>
+void forward_alone(const Problem& p, const Context& context) {
+  const Shape shape = shape_for<T>(p, Pass::kForward, context);
+  if (shape.slices > 1) return forward_in_slices<K, T>(p, shape, context);
+  void* memory = p.total.data ? context.workspace(shape.blocks * sizeof(Totals<float>)) : nullptr;
+  const Workspace workspace = {static_cast<Totals<float>*>(memory)};
+  launch_pass<K, T, Pass::kForward>(p, shape, workspace, context.stream);
+  finish_total(p, shape.blocks, workspace, context.stream);
+}
+
+template <Kind K, class T>
+void forward_with_gradient(const Problem& p, const Context& context) {
+  const Shape shape = shape_for<T>(p, Pass::kTwoPass, context);
+  // No block knows a sliced row's statistics. Such rows are few, so backward finds them in cache.
+  if (shape.slices > 1) {
+    forward_alone<K, T>(p, context);
+    Problem counted = p;
+    if (p.mean_divisor) counted.denominator = p.mean_divisor;
+    return backward<T>(counted, context);
+  }
+  Workspace workspace = {};
+  if (p.total.data) {
+    const size_t bytes = shape.blocks * sizeof(Totals<float>) + kWarp * sizeof(float);
+    workspace.totals = static_cast<Totals<float>*>(context.workspace(bytes));
+  }
+  if (p.mean_divisor) {
+    workspace.divisor_parts = reinterpret_cast<float*>(workspace.totals + shape.blocks);
+    const int threads = p.positions > kLoads * kWarp * kWarp ? kMaxThreads : kWarp;
+    launch(count_divisor, kWarp, 1, threads, 0, context.stream, p, workspace);
+  }
+  launch_pass<K, T, Pass::kTwoPass>(p, shape, workspace, context.stream);
+  finish_total(p, shape.blocks, workspace, context.stream);
 }
 
 template <Kind K, class T>
 void forward_as(const Problem& p, const Context& context) {
-  Shape shape = shape_for<T>(p, p.gradient.data ? Pass::kTwoPass : Pass::kForward, context);
-  // A sliced row has no block that knows its statistics. There are few, so they stay in cache.
-  const bool one_kernel = p.gradient.data && shape.slices == 1;
-  if (p.gradient.data && !one_kernel) shape = shape_for<T>(p, Pass::kForward, context);
-
-  const bool sliced = shape.slices > 1;
-  const auto blocks = sliced ? unsigned(divide_up(p.positions, kSmallBlock / kWarp)) : shape.blocks;
-  const size_t total_bytes = p.total ? blocks * sizeof(Totals<float>) : 0;
-  const size_t bytes =
-      total_bytes + (sliced ? p.positions * shape.slices * sizeof(Stats<float>) : 0);
-  char* memory = bytes ? static_cast<char*>(context.workspace(bytes)) : nullptr;
-  const Workspace workspace = {reinterpret_cast<Totals<float>*>(memory),
-                               reinterpret_cast<Stats<float>*>(memory + total_bytes)};
-
-  if (!one_kernel) {
-    launch_pass<K, T, Pass::kForward>(p, shape, workspace, context.stream);
-  } else if constexpr (kIsCrossEntropy<K>) {
-    launch_pass<K, T, Pass::kTwoPass>(p, shape, workspace, context.stream);
+  if constexpr (kIsCrossEntropy<K>) {
+    if (p.gradient.data) return forward_with_gradient<K, T>(p, context);
   }
-  if (sliced) {
-    launch(merge_slices<K, T>, blocks, 1, kSmallBlock, 0, context.stream, p, shape.slices,
-           workspace);
-  }
-  finish_total(p, blocks, workspace, context.stream);
-  if (p.gradient.data && !one_kernel) backward<T>(p, context);
+  forward_alone<K, T>(p, context);
 }
 
 }  // namespace
@@ -93,7 +124,7 @@ void pack_message(const Packing& packing, const Context& context) {
 
 void merge_messages(const Problem& p, const Messages& messages, const Context& context) {
   const unsigned blocks = grid_size(divide_up(p.positions, kSmallBlock));
-  void* memory = p.total ? context.workspace(blocks * sizeof(Totals<float>)) : nullptr;
+  void* memory = p.total.data ? context.workspace(blocks * sizeof(Totals<float>)) : nullptr;
   const Workspace workspace = {static_cast<Totals<float>*>(memory)};
   launch(merge_kernel, blocks, 1, kSmallBlock, 0, context.stream, p, messages, workspace);
   finish_total(p, blocks, workspace, context.stream);

@@ -7,6 +7,16 @@
 namespace fused_ce {
 namespace {
 
+FCE_INLINE float widen(float x) { return x; }
+FCE_INLINE float widen(BFloat16 x) { return cuda::as_float(uint32_t{x.bits} << 16); }
+FCE_INLINE float widen(Half x) { return cuda::half_to_float(x.bits); }
+
+template <class T>
+FCE_INLINE T narrow(float x) {
+  if constexpr (sizeof(T) == 4) return x;
+  else return T{uint16_t(cuda::round_pair(T{}, x, 0.f))};
+}
+
 template <>
 struct Math<float> {
   using Int = int;

@@ -11,6 +11,7 @@ namespace {
 struct Workspace {
   Totals<float>* totals;  // one per block; first, since it has the stricter alignment
   Stats<float>* slices;   // (positions, slices)
+  float* divisor_parts;   // one for each lane of a warp, if two-pass mode has to count the divisor
 };
 
 // All threads of the warp call this; each run of `width` lanes gets its own result.
@@ -123,13 +124,21 @@ struct Position {
     return label.column >= 0 ? logits.first[label.column * logits.stride] : T{};
   }
 
-  FCE_INLINE Upstream<K, float> upstream() const {
-    Upstream<K, float> out = {{}, p.denominator ? *p.denominator : 1.f};
+  // Of a divisor in parts it has only this lane's, until `with_whole_divisor`.
+  FCE_INLINE Upstream<K, float> upstream(const float* divisor_parts) const {
+    const float* divisor = divisor_parts ? divisor_parts + threadIdx.x % kWarp : p.denominator;
+    Upstream<K, float> out = {{}, divisor ? *divisor : 1.f};
     FCE_UNROLL
     for (int row = 0; row < kValues<K>; ++row) {
-      if (exists) out.at[row] = p.upstream[(row * p.positions + index) * p.upstream_stride];
+      if (exists) out.at[row] = read_upstream(p, (row * p.positions + index) * p.upstream_stride);
     }
     return out;
+  }
+
+  // Before anything else, since on Turing all that lives across an assertion is spilled.
+  FCE_INLINE void assert_target() const {
+    FCE_ASSERT((kHasTeacher<K> || !p.target || !is_leader() || !is_bad_target(p, target)) &&
+               "target out of bounds");
   }
 
   FCE_INLINE void write_slice(const Stats<float>& stats, const Workspace& workspace) const {
@@ -141,15 +150,11 @@ struct Position {
                         int group, const Workspace& workspace) const {
     Totals<float> totals = {};
     if (is_leader()) {
-      // Only a NaN weight can stand for a bad target.
-      if (!kHasTeacher<K> && label.weight != label.weight) {
-        FCE_ASSERT(!is_bad_target(p, p.target[index]) && "target out of bounds");
-      }
       write_result(p, index, result);
       if (K == Kind::kToken) p.prediction[index] = prediction;
       totals = {result.values[kLossRow], label.share()};
     }
-    if (K == Kind::kToken || !p.total) return;
+    if (K == Kind::kToken || !p.total.data) return;
     if (group <= kWarp) totals = sum_block(totals);
     if (threadIdx.x == 0) workspace.totals[blockIdx.x] = totals;
   }
@@ -160,10 +165,23 @@ struct Position {
     for (int row = 0; row < kSavedRows<K>; ++row) {
       if (exists) saved[row] = saved_row<K>(p, row)[index];
     }
-    const Upstream<K, float> above = upstream();
-    return gradient_coefficients<K>(p, saved, label(), above);
+    const Label<float> own = label();
+    return gradient_coefficients<K>(p, saved, own, upstream(nullptr));
   }
 };
+
+// All threads of the warp call this.
+template <Kind K>
+FCE_INLINE Upstream<K, float> with_whole_divisor(Upstream<K, float> upstream,
+                                                 const Workspace& workspace) {
+  FCE_NO_UNROLL
+  for (int distance = kWarp / 2; workspace.divisor_parts && distance > 0; distance /= 2) {
+    upstream.denominator += shuffle_xor(upstream.denominator, distance);
+  }
+  return upstream;
+}
+
+FCE_INLINE bool is_first_thread() { return (threadIdx.x | blockIdx.x | blockIdx.y) == 0; }
 
 // The columns of this block.
 struct Slice {
@@ -177,24 +195,52 @@ FCE_INLINE Slice slice_of(const Problem& p, const Shape& shape) {
   return {begin, end < p.classes ? end : p.classes};
 }
 
-// One warp per position.
+// A lane for each slice of each position. Rows are sliced only when few, so one block usually holds
+// them all, and then it writes the total too.
 template <Kind K, class T>
-FCE_KERNEL(kSmallBlock, 1)
-merge_slices(const Problem p, int slices, Workspace workspace) {
-  const Position<K, T> position(p, 5);
+FCE_KERNEL(kMaxThreads, 1)
+merge_slices(const Problem p, int slices, int group_shift, Workspace workspace) {
+  const Position<K, T> position(p, group_shift);
+  const int group = 1 << group_shift;
   const bool has_slice = position.exists && position.lane < slices;
   const Stats<float> stats = merge_lanes<K>(
       p, has_slice ? workspace.slices[position.index * slices + position.lane] : no_stats<float>(),
-      kWarp);
+      group);
   const Label<float> label = position.label();
   const T target_logit = position.logit_at_target(label, position.classes_in(p.logits));
-  position.write(finalize<K>(p, stats, label, widen(target_logit)), label, stats.argmax, kWarp,
+  position.write(finalize<K>(p, stats, label, widen(target_logit)), label, stats.argmax, group,
                  workspace);
+  if (p.total.data && gridDim.x == 1 && threadIdx.x == 0) {
+    write_total(p, {workspace.totals[0].loss, workspace.totals[0].weight});
+  }
+}
+
+constexpr int kLoads = 8;  // that a thread issues before it uses the first
+
+// A block for each part of the mean's divisor. Their reader adds them, which saves a launch.
+FCE_KERNEL(kMaxThreads, 1) count_divisor(const Problem p, Workspace workspace) {
+  Totals<double> totals = {};
+  const int64_t step = int64_t{gridDim.x} * blockDim.x;
+  FCE_NO_UNROLL
+  for (int64_t first = blockIdx.x * blockDim.x + threadIdx.x; first < p.positions;
+       first += kLoads * step) {
+    int64_t targets[kLoads];
+    FCE_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      const int64_t position = first + i * step;
+      targets[i] = position < p.positions ? read_target(p, position) : p.ignore_index;
+    }
+    FCE_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      if (targets[i] != p.ignore_index) totals.weight += share_of(p, targets[i], first + i * step);
+    }
+  }
+  totals = sum_block(totals);
+  if (threadIdx.x == 0) workspace.divisor_parts[blockIdx.x] = float(totals.weight);
 }
 
 // One block.
 FCE_KERNEL(kMaxThreads, 1) sum_totals(const Problem p, unsigned count, Workspace workspace) {
-  constexpr int kLoads = 8;  // issued before the first is used
   Totals<double> totals = {};
   FCE_NO_UNROLL
   for (unsigned first = threadIdx.x; first < count; first += kLoads * blockDim.x) {

@@ -225,9 +225,10 @@ template <Kind K, class T, Pass P, bool Alone>
 FCE_KERNEL(max_row_threads(Alone), 1)
 rows_kernel(const Problem p, const Shape shape, Workspace workspace) {
   // Two-pass mode has left backward nothing to do, if the upstream gradient is the one expected.
-  if (P == Pass::kBackward && gradient_is_written(p)) return;
+  if (P == Pass::kBackward && guess_was_right(p, is_first_thread())) return;
   // Find this thread's row, read its target, and cut the row into head, vectors and tail.
   const Position<K, T> position(p, shape.group_shift);
+  if (P != Pass::kBackward) position.assert_target();
   const Row<K, T, P, Alone> row(position, shape);
   if constexpr (P == Pass::kBackward) {
     if (position.exists) row.write_gradient(position.saved_coefficients());
@@ -238,7 +239,8 @@ rows_kernel(const Problem p, const Shape shape, Workspace workspace) {
     // Start the few loads that the result needs, so that the merge hides their latency.
     const Label<float> label = position.label();
     const T target_logit = position.logit_at_target(label, row.logits());
-    const auto upstream = P == Pass::kTwoPass ? position.upstream() : Upstream<K, float>{};
+    Upstream<K, float> upstream = {};
+    if (P == Pass::kTwoPass) upstream = position.upstream(workspace.divisor_parts);
     // Merge the threads' statistics. A slice of a row stops here, and merge_slices goes on.
     stats = merge_group<K>(p, stats, shape.group);
     if (P == Pass::kForward && shape.slices > 1) return position.write_slice(stats, workspace);
@@ -246,6 +248,7 @@ rows_kernel(const Problem p, const Shape shape, Workspace workspace) {
     const Result<K, float> result = finalize<K>(p, stats, label, widen(target_logit));
     position.write(result, label, stats.argmax, shape.group, workspace);
     // The second pass reads the row from shared memory or the L2 cache.
+    if (P == Pass::kTwoPass) upstream = with_whole_divisor(upstream, workspace);
     if (P == Pass::kTwoPass && position.exists) {
       row.write_gradient(gradient_coefficients<K>(p, result.saved, label, upstream));
     }

@@ -47,6 +47,13 @@ struct Device {
 
 inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// Of the least power of two that is at least `count`.
+inline int log2_above(int count) {
+  int shift = 0;
+  while ((1 << shift) < count) ++shift;
+  return shift;
+}
+
 inline unsigned grid_size(int64_t blocks) {
   if (blocks > INT32_MAX) throw std::runtime_error("fused_ce: too many positions for one launch");
   return unsigned(blocks);
@@ -80,7 +87,7 @@ inline Shape choose_shape(const Problem& p, int element_bytes, Pass pass, const 
     const bool two_fit = 2 * (stash + kStaticShared) <= device.shared_bytes;
     s.group = std::min(s.group, max_row_threads(false) / (two_fit ? 2 : 1));
   }
-  while ((1 << s.group_shift) < s.group) ++s.group_shift;
+  s.group_shift = log2_above(s.group);
   s.threads = s.group > kWarp ? s.group : kSmallBlock;
   const int per_block = s.threads / s.group;
   const int64_t blocks = divide_up(p.positions, per_block);

@@ -34,7 +34,7 @@ merge_kernel(const Problem p, const Messages messages, Workspace workspace) {
   const int64_t position = int64_t{blockIdx.x} * kSmallBlock + threadIdx.x;
   Totals<float> totals = {};
   if (position < p.positions) totals = merge_ranks(p, messages, position);
-  if (!p.total) return;
+  if (!p.total.data) return;
   totals = sum_block(totals);
   if (threadIdx.x == 0) workspace.totals[blockIdx.x] = totals;
 }

@@ -83,8 +83,9 @@ struct Walk {
 template <Kind K, class T, Pass P>
 FCE_KERNEL(kSmallBlock, 8)
 walks_kernel(const Problem p, const Shape shape, Workspace workspace) {
-  if (P == Pass::kBackward && gradient_is_written(p)) return;
+  if (P == Pass::kBackward && guess_was_right(p, is_first_thread())) return;
   const Position<K, T> position(p, 0);
+  if (P != Pass::kBackward) position.assert_target();
   Classes<T> logits = position.classes_in(p.logits);
   // The block copies its logits to shared memory, if that widens the loads.
   if (shape.staged) {
@@ -105,11 +106,13 @@ walks_kernel(const Problem p, const Shape shape, Workspace workspace) {
     if (P == Pass::kForward && shape.slices > 1) return position.write_slice(stats, workspace);
     const Label<float> label = position.label();
     const T target_logit = position.logit_at_target(label, logits);
-    const auto upstream = P == Pass::kTwoPass ? position.upstream() : Upstream<K, float>{};
+    Upstream<K, float> upstream = {};
+    if (P == Pass::kTwoPass) upstream = position.upstream(workspace.divisor_parts);
     const Result<K, float> result = finalize<K>(p, stats, label, widen(target_logit));
     position.write(result, label, stats.argmax, 1, workspace);
     if constexpr (P == Pass::kTwoPass) {
-      coeffs = gradient_coefficients<K>(p, result.saved, label, upstream);
+      coeffs =
+          gradient_coefficients<K>(p, result.saved, label, with_whole_divisor(upstream, workspace));
     }
   }
 

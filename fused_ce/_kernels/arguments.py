@@ -61,6 +61,15 @@ class Results(NamedTuple):
     gradient: Tensor | None = None
 
 
+class Upstream(NamedTuple):
+    """The gradient from above, for a backend in Python."""
+
+    given: Tensor | float  # 0-d, or shaped like the unreduced value, in any of the kernels' dtypes
+    saved_guess: Tensor | None = None  # `given` is a guess: round it to this, and copy it here
+    expected: Tensor | None = None  # if equal to `given`, the gradient is written already
+    seen: Tensor | None = None  # receives `given`, as the next step's guess
+
+
 class LinearInputs(NamedTuple):
     """The tensors of a loss from hidden states, with the positions flattened."""
 
@@ -117,21 +126,34 @@ def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def dtype_code(dtype: torch.dtype | None) -> int:
+    """For the operators. 0 means the statistics' dtype, which serves for all but 16-bit ones."""
+    return KERNEL_DTYPES.index(dtype) if dtype in KERNEL_DTYPES else 0
+
+
 def header_length(dtype: torch.dtype) -> int:
     return len(HEADER) * 8 // dtype.itemsize
 
 
 def allocate_results(
-    like: Tensor, positions: int, task: int, reduction: str, denominator: Tensor | None
+    like: Tensor,
+    positions: int,
+    task: int,
+    reduction: str,
+    denominator: Tensor | None,
+    code: int = 0,
 ) -> Results:
     def empty(*shape: int) -> Tensor:
         return like.new_empty(shape, dtype=statistics_dtype(like.dtype))
 
+    def value(*shape: int) -> Tensor:
+        return like.new_empty(shape, dtype=KERNEL_DTYPES[code]) if code else empty(*shape)
+
     if task == TOKEN_STATS:
         prediction = like.new_empty(positions, dtype=torch.int64)
-        return Results(empty(3, positions), empty(4, positions), prediction=prediction)
+        return Results(value(3, positions), empty(4, positions), prediction=prediction)
     return Results(
-        empty(positions) if reduction == "none" else empty(),
+        value(positions) if reduction == "none" else value(),
         empty(6 if task == DIVERGENCE else 4, positions),
         empty() if reduction == "mean" and denominator is None else None,
     )

@@ -12,7 +12,16 @@ from torch import Tensor
 
 from .._device import policy_for
 from . import reference
-from .arguments import DIVERGENCE, TOKEN_STATS, Inputs, Options, Results, gain_of, header_length
+from .arguments import (
+    DIVERGENCE,
+    TOKEN_STATS,
+    Inputs,
+    Options,
+    Results,
+    Upstream,
+    gain_of,
+    header_length,
+)
 from .checks import assert_ranks_agree, check_targets
 
 Block = tuple[slice, slice]
@@ -152,14 +161,14 @@ def _divergence_forward(inputs: Inputs, options: Options, out: Results) -> None:
     stats, losses = out.stats.view(6, *logits.shape[:-1], 1), torch.empty_like(out.stats[0])
     for at in _blocks(logits):
         s, t = _sides(inputs, options, at, stats.dtype)
-        loss, *parts = reference.divergence_parts(s.log_p, t.log_p, options.beta)
+        loss, *parts = reference.divergence_parts(s.log_p, t.log_p, options)
         losses.view(logits.shape[:-1])[at] = loss
         rows = (s.top, s.total, parts[0][..., None], t.top, t.total, parts[1][..., None])
         stats[:, at[0], at[1]] = torch.stack(rows)
     _write_losses(losses, inputs, options, out)
 
 
-def forward(inputs: Inputs, options: Options, out: Results, upstream: Tensor | None) -> None:
+def forward(inputs: Inputs, options: Options, out: Results, upstream: Upstream | None) -> None:
     if options.task == DIVERGENCE:
         return _divergence_forward(inputs, options, out)
     logits, dtype, gain = _rank_three(inputs.logits), out.stats.dtype, gain_of(options)
@@ -197,7 +206,9 @@ def forward(inputs: Inputs, options: Options, out: Results, upstream: Tensor | N
     gap -= torch.where(labels.here, labels.mass * at_target, 0)
     _write_losses(_loss(out.stats, options), inputs, options, out)
     if upstream is not None and out.gradient is not None:
-        backward(inputs, options, out.stats, upstream, out.gradient, None)
+        if out.mean_divisor is not None:
+            inputs = inputs._replace(denominator=out.mean_divisor)
+        backward(inputs, options, out.stats, upstream, out.gradient)
 
 
 def _divergence_gradient(
@@ -206,8 +217,8 @@ def _divergence_gradient(
     s, t = _sides(inputs, options, at, from_mixture.dtype)
     if options.beta == 0:
         return s.log_p.exp_().sub_(t.log_p.exp_())
-    r = reference.log_ratio_to_mixture(s.log_p, t.log_p, options.beta)
-    share = 1.0 if options.beta == 1 else 1 - options.beta
+    r = reference.log_ratio_to_mixture(s.log_p, t.log_p, options.one_minus_beta, options.beta)
+    share = options.one_minus_beta or 1.0  # reverse KL is not scaled
     return r.add_(from_mixture).mul_(s.log_p.exp_()).mul_(-share)
 
 
@@ -223,21 +234,21 @@ def _softmax_and_target(own: Tensor, others: Tensor, excess: Tensor) -> tuple[Te
 
 
 def backward(
-    inputs: Inputs,
-    options: Options,
-    stats: Tensor,
-    upstream: Tensor,
-    gradient: Tensor,
-    expected_upstream: Tensor | None,
+    inputs: Inputs, options: Options, stats: Tensor, upstream: Upstream, gradient: Tensor
 ) -> None:
-    """Ignores `expected_upstream`, since only the host could act on it."""
+    """Ignores an expected upstream gradient, since only the host could act on it."""
     logits, gradient = _rank_three(inputs.logits), _rank_three(gradient)
     dtype, gain, task = stats.dtype, gain_of(options), options.task
     labels = _read_labels(inputs, options, dtype)
     shape, active = labels.kept.shape, labels.kept
     # The third row is the mass, the entropy sum, or the student's divergence from the mixture.
     top, excess, third, *_ = stats.view(-1, *shape)
-    g = upstream * options.logit_scale / (1 if inputs.denominator is None else inputs.denominator)
+    g = torch.as_tensor(upstream.given, dtype=dtype, device=stats.device)
+    if upstream.saved_guess is not None:
+        g = upstream.saved_guess.copy_(g).to(dtype)
+    if upstream.seen is not None:
+        upstream.seen.copy_(g)
+    g = g * options.logit_scale / (1 if inputs.denominator is None else inputs.denominator)
     if task == TOKEN_STATS:
         of_log_prob, of_entropy, of_logsumexp = g.view(3, *shape)
         active = active | (of_entropy != 0) | (of_logsumexp != 0)

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from .._compat import has_saved_tensor_hooks
-from . import reference
-from .arguments import REDUCTIONS, Inputs, Options, Results, statistics_dtype
+from .arguments import KERNEL_DTYPES, REDUCTIONS, Inputs, Options, Results, dtype_code
 from .backends import BACKENDS
 from .library import Operator
 from .schemas import FAKES
@@ -16,8 +15,8 @@ from .schemas import FAKES
 # and may come after `use_backend` has ended.
 _REPLAYABLE_FORWARD = Operator(
     "replayable_forward(str options, Tensor logits, Tensor? target, Tensor? soft_target, "
-    "Tensor? weight, Tensor? sample_weight, Tensor? denominator, int reduction, Tensor? upstream, "
-    "str backend) -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
+    "Tensor? weight, Tensor? sample_weight, Tensor? denominator, int reduction, int dtype, "
+    "str backend) -> (Tensor, Tensor, Tensor?, Tensor?)",
     run=lambda *arguments: BACKENDS[arguments[-1]].operators.forward(*arguments[:-1]),
     fake=lambda *arguments: FAKES.forward(*arguments[:-1]),
 )
@@ -29,13 +28,42 @@ def forward(
     options: Options,
     *,
     reduction: str = "none",
-    upstream: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Results:
-    """Given `upstream`, cross-entropy returns its gradient too. A mean then needs a denominator."""
-    arguments = (*inputs, REDUCTIONS.index(reduction), upstream)
+    """The value has `dtype` if that is a 16-bit one, and otherwise the statistics' dtype."""
+    arguments = (*inputs, REDUCTIONS.index(reduction), dtype_code(dtype))
     if not torch.compiler.is_compiling() and has_saved_tensor_hooks():
         return Results(*_REPLAYABLE_FORWARD(options, *arguments, backend))
     return Results(*BACKENDS[backend].operators.forward(options, *arguments))
+
+
+def two_pass(
+    backend: str,
+    inputs: Inputs,
+    options: Options,
+    *,
+    reduction: str,
+    guess: float | Tensor,
+    dtype: torch.dtype | None = None,
+) -> tuple[Results, Tensor]:
+    """A reduced cross-entropy with its gradient, and the upstream gradient that this is right for.
+
+    That is `guess`, rounded to the value's dtype as the real one will be. It is a copy, because a
+    loss scale changes.
+    """
+    device = inputs.logits.device
+    given: tuple[Tensor | None, float]
+    if isinstance(guess, Tensor) and (device.type == "cpu" or not guess.is_cpu):
+        wanted = guess.dtype if guess.dtype in KERNEL_DTYPES else torch.float32
+        given = guess.to(device, wanted).reshape(()), 0.0
+    else:  # a copy to the device would be a launch
+        given = None, float(guess)
+    operator, how = (
+        BACKENDS[backend].operators.two_pass,
+        (REDUCTIONS.index(reduction), dtype_code(dtype)),
+    )
+    value, stats, divisor, gradient, saved_guess = operator(options, *inputs, *how, *given)
+    return Results(value, stats, divisor, gradient=gradient), saved_guess
 
 
 def forward_into(
@@ -70,38 +98,7 @@ def backward_into(
     `seen_upstream` receives `upstream`, as the guess for the next step.
     """
     operator = BACKENDS[backend].operators.backward_into
-    operator(options, gradient, *inputs, stats, upstream, expected_upstream)
-    if seen_upstream is not None:
-        seen_upstream.copy_(upstream)
-
-
-def prepare_two_pass(
-    backend: str,
-    inputs: Inputs,
-    options: Options,
-    *,
-    reduction: str,
-    guess: float | Tensor,
-    dtype: torch.dtype,
-) -> tuple[Tensor | None, Tensor]:
-    """What forward must know to write the gradient: the denominator, and the upstream gradient.
-
-    The guess is rounded to the loss's `dtype`, as the real one will be, and it is copied, because
-    a loss scale changes.
-    """
-    logits, target, _, weight, sample_weight, denominator = inputs
-    wide = statistics_dtype(logits.dtype)
-    if reduction == "mean" and denominator is None:
-        if target is not None:
-            count = reference.mean_divisor(target, weight, sample_weight, options.ignore_index)
-        elif sample_weight is not None:
-            count = sample_weight.sum()
-        else:
-            count = logits.new_full((), logits.shape[:-1].numel(), dtype=wide)
-        denominator = count.to(wide)
-    if not isinstance(guess, Tensor):
-        guess = logits.new_full((), guess, dtype=wide)
-    return denominator, guess.detach().reshape(()).to(logits.device, dtype, copy=True).to(wide)
+    operator(options, gradient, *inputs, stats, upstream, expected_upstream, seen_upstream)
 
 
 def pack(backend: str, *, stats: Tensor, target: Tensor, header: Sequence[int]) -> Tensor:

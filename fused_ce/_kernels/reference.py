@@ -57,16 +57,15 @@ def _index_cross_entropy(z: Tensor, target: Tensor, ignore_index: int) -> Tensor
     other classes' odds against it are expm1 of that loss, and lowering only multiplied them.
     """
     column = target.clamp(0, z.shape[1] - 1).unsqueeze(1)  # torch's loss reports a bad target
-    own = z.detach().gather(1, column)
-    runner_up = z.detach().scatter(1, column, -math.inf).amax(1, keepdim=True)
-    # Beyond a lead of 750 the odds underflow, even in float64.
-    step = (own - runner_up).nan_to_num(0.0).clamp(0.0, 750.0)
-    loss = stock_cross_entropy(
-        z.scatter_add(1, column, -step), target, ignore_index=ignore_index, reduction="none"
-    )
-    lowered_by = (own - (own - step)).squeeze(1)  # as it was rounded
-    leads = lowered_by > 0
-    odds = torch.where(leads, loss, 0.0).expm1() * torch.where(leads, -lowered_by, 0.0).exp()
+    constant = z.detach()
+    own = constant.gather(1, column)
+    runner_up = constant.scatter(1, column, -math.inf).amax(1, keepdim=True)
+    step = (runner_up - own).clamp(-750.0, 0.0)  # beyond that the odds underflow even in float64
+    lowered = z.scatter_add(1, column, step)
+    loss = stock_cross_entropy(lowered, target, ignore_index=ignore_index, reduction="none")
+    step = (own + step - own).squeeze(1)  # as it was rounded
+    leads = step < 0
+    odds = torch.where(leads, loss, 0.0).expm1() * step.exp()
     return torch.where(leads, odds.log1p(), loss)
 
 
@@ -130,53 +129,61 @@ def cross_entropy(
 def token_stats(logits: Tensor, target: Tensor, options: Options) -> Tensor:
     """K rows of log-likelihoods, then entropy and logsumexp. Classes and targets come last."""
     x, kept = _widen(logits), target != options.ignore_index
-    top = _transform(x.detach().amax(-1, keepdim=True), options.logit_scale, options.softcap)
+    top, leader = x.detach().max(-1, keepdim=True)
+    top = _transform(top, options.logit_scale, options.softcap)
     # An ignored position with no distribution would turn its upstream gradient of 0 into NaN.
     x = torch.where(kept.any(-1, keepdim=True) | top.isfinite(), x, x.detach())
-    z = _transform(x, options.logit_scale, options.softcap)
-    log_sum = (z - top).exp().sum(-1, keepdim=True).log()
-    log_p = z - top - log_sum
-    # A class with most of the probability takes its digits from what the others have.
-    p, leads = log_p.exp(), log_p > -0.5
-    others = p.masked_fill(leads, 0.0).sum(-1, keepdim=True)
-    log_p = torch.where(leads, (-others.clamp(max=0.5)).log1p(), log_p)
-    entropy = -(p * log_p.masked_fill(log_p.isneginf(), 0.0)).sum(-1, keepdim=True)
+    d = _transform(x, options.logit_scale, options.softcap) - top
+    e = d.exp()
+    # The likeliest class is kept apart, since it takes all its digits from what the others have.
+    own, others = e.gather(-1, leader), e.scatter(-1, leader, 0.0).sum(-1, keepdim=True)
+    log_sum = (own + others).log()
+    log_p = (d - log_sum).scatter(-1, leader, -(others / own).log1p())
+    entropy = -(log_p.exp() * log_p.masked_fill(log_p.isneginf(), 0.0)).sum(-1, keepdim=True)
     log_prob = torch.where(kept, log_p.gather(-1, torch.where(kept, target, 0)), 0.0)
     return torch.cat([log_prob, entropy, top + log_sum], -1).movedim(-1, 0)
 
 
-def log_ratio_to_mixture(log_p: Tensor, log_q: Tensor, share_of_q: float) -> Tensor:
-    """log(m / p) for m = (1 - share_of_q) * p + share_of_q * q, and 0 where p is 0."""
+def log_ratio_to_mixture(
+    log_p: Tensor, log_q: Tensor, share_of_p: float, share_of_q: float
+) -> Tensor:
+    """log(m / p) for m = share_of_p * p + share_of_q * q, and 0 where p is 0."""
     r = (log_q - log_p).masked_fill(log_p.exp() == 0, 0.0)
-    if share_of_q == 1:
+    if share_of_p == 0:
         return r
+    share_of_p, share_of_q = [
+        max(share, torch.finfo(r.dtype).tiny) for share in (share_of_p, share_of_q)
+    ]
     low, high = r.clamp(max=1.0), r.clamp(min=1.0)
-    near = torch.log1p(share_of_q * torch.expm1(low))
-    far = high + torch.log(share_of_q + (1 - share_of_q) * torch.exp(-high))
+    near = torch.log1p(share_of_q * torch.expm1(low.clamp(min=-1.0)))
+    far = high + torch.log(share_of_q + share_of_p * torch.exp(-high))
     # log1p would cancel where little of p is in the mixture and q is far below it.
-    below = torch.log((1 - share_of_q) + share_of_q * low.exp())
+    below = torch.log(share_of_p + share_of_q * low.exp())
     return torch.where(r < -1, below, torch.where(r < 1, near, far))
 
 
-def kl_to_mixture(log_p: Tensor, log_q: Tensor, share_of_q: float) -> Tensor:
+def kl_to_mixture(log_p: Tensor, log_q: Tensor, share_of_p: float, share_of_q: float) -> Tensor:
     """KL(p ‖ m) along the last dimension, for the same m."""
-    p, r = log_p.exp(), log_ratio_to_mixture(log_p, log_q, share_of_q)
+    p, r = log_p.exp(), log_ratio_to_mixture(log_p, log_q, share_of_p, share_of_q)
     # m - p sums to 0. Adding it makes every term non-negative, so nothing cancels between terms.
     near = p * torch.expm1(r.clamp(max=1.0))
     difference = torch.where((r < 1) & (p != 0), near, share_of_q * (log_q.exp() - p))
     return (difference - p * r).sum(-1)
 
 
-def divergence_parts(log_s: Tensor, log_t: Tensor, beta: float) -> tuple[Tensor, Tensor, Tensor]:
+def divergence_parts(
+    log_s: Tensor, log_t: Tensor, options: Options
+) -> tuple[Tensor, Tensor, Tensor]:
     """The divergence, KL(S ‖ M) and KL(T ‖ M). At the ends, the part that is unused is 0."""
+    beta, one_minus_beta = options.beta, options.one_minus_beta
     if beta == 0:
-        of_teacher = kl_to_mixture(log_t, log_s, 1.0)
+        of_teacher = kl_to_mixture(log_t, log_s, beta, one_minus_beta)
         return of_teacher, torch.zeros_like(of_teacher), of_teacher
-    of_student = kl_to_mixture(log_s, log_t, beta)
-    if beta == 1:
+    of_student = kl_to_mixture(log_s, log_t, one_minus_beta, beta)
+    if one_minus_beta == 0:
         return of_student, of_student, torch.zeros_like(of_student)
-    of_teacher = kl_to_mixture(log_t, log_s, 1 - beta)
-    return beta * of_teacher + (1 - beta) * of_student, of_student, of_teacher
+    of_teacher = kl_to_mixture(log_t, log_s, beta, one_minus_beta)
+    return beta * of_teacher + one_minus_beta * of_student, of_student, of_teacher
 
 
 def divergence(student: Tensor, teacher: Tensor, kept: Tensor | None, options: Options) -> Tensor:
@@ -189,7 +196,7 @@ def divergence(student: Tensor, teacher: Tensor, kept: Tensor | None, options: O
 
     log_s = log_softmax(student, options.logit_scale, options.softcap)
     log_t = log_softmax(teacher, options.teacher_scale, options.teacher_softcap)
-    losses = divergence_parts(log_s, log_t, options.beta)[0]
+    losses = divergence_parts(log_s, log_t, options)[0]
     return losses if kept is None else torch.where(kept, losses, 0.0)
 
 

@@ -1,4 +1,4 @@
-"""The six operators that every backend has, as `fused_ce_cpu::forward` and so on.
+"""The operators that every backend has, as `fused_ce_cpu::forward` and so on.
 
 csrc/binding.h implements them for the native backends, and `_InPython` for the others.
 """
@@ -10,14 +10,27 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .arguments import REDUCTIONS, Inputs, Options, Results, allocate_results, header_length
+from .arguments import (
+    REDUCTIONS,
+    Inputs,
+    Options,
+    Results,
+    Upstream,
+    allocate_results,
+    header_length,
+)
 from .library import Operator
 
 _SCHEMAS = {
     "forward": (
         "forward(str options, Tensor logits, Tensor? target, Tensor? soft_target, Tensor? weight, "
-        "Tensor? sample_weight, Tensor? denominator, int reduction, Tensor? upstream)"
-        " -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)"
+        "Tensor? sample_weight, Tensor? denominator, int reduction, int dtype)"
+        " -> (Tensor, Tensor, Tensor?, Tensor?)"
+    ),
+    "two_pass": (
+        "two_pass(str options, Tensor logits, Tensor? target, Tensor? soft_target, Tensor? weight, "
+        "Tensor? sample_weight, Tensor? denominator, int reduction, int dtype, Tensor? guess, "
+        "float host_guess) -> (Tensor, Tensor, Tensor?, Tensor, Tensor)"
     ),
     "forward_into": (
         "forward_into(str options, Tensor(a!) gradient, Tensor logits, Tensor? target, "
@@ -31,7 +44,8 @@ _SCHEMAS = {
     "backward_into": (
         "backward_into(str options, Tensor(a!) gradient, Tensor logits, Tensor? target, "
         "Tensor? soft_target, Tensor? weight, Tensor? sample_weight, Tensor? denominator, "
-        "Tensor stats, Tensor upstream, Tensor? expected_upstream) -> ()"
+        "Tensor stats, Tensor upstream, Tensor? expected_upstream, "
+        "Tensor(b!)? seen_upstream) -> ()"
     ),
     "pack": "pack(str options, Tensor stats, Tensor target, int[] header) -> Tensor",
     "merge": (
@@ -43,6 +57,7 @@ _SCHEMAS = {
 
 class Operators(NamedTuple):
     forward: Operator
+    two_pass: Operator
     forward_into: Operator
     backward: Operator
     backward_into: Operator
@@ -54,17 +69,11 @@ class Kernels(Protocol):
     """A backend in Python. It fills in results that are allocated for it."""
 
     def forward(
-        self, inputs: Inputs, options: Options, out: Results, upstream: Tensor | None
+        self, inputs: Inputs, options: Options, out: Results, upstream: Upstream | None
     ) -> None: ...
 
     def backward(
-        self,
-        inputs: Inputs,
-        options: Options,
-        stats: Tensor,
-        upstream: Tensor,
-        gradient: Tensor,
-        expected_upstream: Tensor | None,
+        self, inputs: Inputs, options: Options, stats: Tensor, upstream: Upstream, gradient: Tensor
     ) -> None: ...
 
     def pack(self, stats: Tensor, target: Tensor, header: list[int], message: Tensor) -> None: ...
@@ -73,47 +82,55 @@ class Kernels(Protocol):
         """`inputs.logits` holds the messages."""
 
 
+def _allocate(inputs: Inputs, options: Options, reduction: str, dtype: int = 0) -> Results:
+    logits, denominator = inputs.logits, inputs.denominator
+    positions = math.prod(logits.shape[:-1])
+    return allocate_results(logits, positions, options.task, reduction, denominator, dtype)
+
+
 class _InPython:
     """The operators of a backend in Python. With no backend, their fakes, which only allocate."""
 
     def __init__(self, load: Callable[[], Kernels] | None) -> None:
         self.load = load
 
-    def _forward(
-        self,
-        inputs: Inputs,
-        options: Options,
-        reduction: str,
-        upstream: Tensor | None,
-        gradient: Tensor | None,
-    ) -> Results:
-        logits = inputs.logits
-        positions = math.prod(logits.shape[:-1])
-        out = allocate_results(logits, positions, options.task, reduction, inputs.denominator)
-        out = out._replace(gradient=gradient)
+    def _run_forward(self, *arguments: Any) -> None:
         if self.load:
-            self.load().forward(inputs, options, out, upstream)
-        return out
+            self.load().forward(*arguments)
 
     def forward(self, options: Options, *arguments: Any) -> tuple[Tensor | None, ...]:
-        *tensors, reduction, upstream = arguments
+        *tensors, reduction, dtype = arguments
         inputs = Inputs(*tensors)
-        gradient = None if upstream is None else torch.empty_like(inputs.logits)
-        return tuple(self._forward(inputs, options, REDUCTIONS[reduction], upstream, gradient))
+        out = _allocate(inputs, options, REDUCTIONS[reduction], dtype)
+        self._run_forward(inputs, options, out, None)
+        return out.value, out.stats, out.mean_divisor, out.prediction
+
+    def two_pass(self, options: Options, *arguments: Any) -> tuple[Tensor | None, ...]:
+        *tensors, reduction, dtype, guess, host_guess = arguments
+        inputs = Inputs(*tensors)
+        out = _allocate(inputs, options, REDUCTIONS[reduction], dtype)
+        out = out._replace(gradient=torch.empty_like(inputs.logits))
+        upstream = Upstream(host_guess if guess is None else guess, torch.empty_like(out.value))
+        self._run_forward(inputs, options, out, upstream)
+        return out.value, out.stats, out.mean_divisor, out.gradient, upstream.saved_guess
 
     def forward_into(self, options: Options, gradient: Tensor, *arguments: Any) -> Tensor:
         *tensors, upstream = arguments
-        return self._forward(Inputs(*tensors), options, "none", upstream, gradient).value
+        inputs = Inputs(*tensors)
+        out = _allocate(inputs, options, "none")._replace(gradient=gradient)
+        self._run_forward(inputs, options, out, Upstream(upstream))
+        return out.value
 
     def backward(self, options: Options, logits: Tensor, *arguments: Any) -> Tensor:
         gradient = torch.empty_like(logits)
-        self.backward_into(options, gradient, logits, *arguments, None)
+        self.backward_into(options, gradient, logits, *arguments, None, None)
         return gradient
 
     def backward_into(self, options: Options, gradient: Tensor, *arguments: Any) -> None:
-        *tensors, stats, upstream, expected = arguments
+        *tensors, stats, given, expected, seen = arguments
         if self.load:
-            self.load().backward(Inputs(*tensors), options, stats, upstream, gradient, expected)
+            upstream = Upstream(given, expected=expected, seen=seen)
+            self.load().backward(Inputs(*tensors), options, stats, upstream, gradient)
 
     def pack(self, options: Options, stats: Tensor, target: Tensor, header: list[int]) -> Tensor:
         message = stats.new_empty(header_length(stats.dtype) + stats.numel())

@@ -10,7 +10,7 @@ from .._autograd import differentiate, is_higher_order
 from .._compat import bare_apply, replace
 from .._inplace import aliases_allowed, claim
 from .._kernels import operators, reference
-from .._kernels.arguments import DIVERGENCE, Inputs, Results, with_roles_swapped
+from .._kernels.arguments import DIVERGENCE, KERNEL_DTYPES, Inputs, Results, with_roles_swapped
 from .._kernels.library import raise_if_out_of_memory
 from .._layout import fold, fold_like
 from .._options import flat, flat_if_given, on_device
@@ -36,11 +36,11 @@ class FusedLoss(torch.autograd.Function):
     ) -> Any:
         ctx.plan = plan
         if plan.direct:
-            kernels, options, reduction = plan.direct
+            kernels, options, reduction, dtype = plan.direct
             try:
-                value, stats, divisor, prediction, _ = kernels.forward.default(
+                value, stats, divisor, prediction = kernels.forward.default(
                     options, logits, target, soft_target, weight, sample_weight, denominator,
-                    reduction, None,
+                    reduction, dtype,
                 )  # fmt: skip
             except RuntimeError as error:
                 raise_if_out_of_memory(error, logits)
@@ -67,10 +67,10 @@ class FusedLoss(torch.autograd.Function):
         elif is_higher_order(upstream):
             inputs = Inputs(logits, target, soft_target, weight, sample_weight, divisor)
             return _differentiable_backward(inputs, plan, upstream)
-        if upstream.dtype is not stats.dtype or not upstream.is_contiguous():
+        if upstream.dtype not in KERNEL_DTYPES or not upstream.is_contiguous():
             upstream = _for_kernels(upstream, stats.dtype)
         if plan.direct:
-            kernels, options, _ = plan.direct
+            kernels, options, _, _ = plan.direct
             try:
                 gradient = kernels.backward.default(
                     options, logits, target, soft_target, weight, sample_weight, divisor,
@@ -155,22 +155,20 @@ def _forward(ctx: Any, inputs: Inputs, plan: Plan) -> Results:
     if plan.several_targets:
         return several_targets.forward(backend, inputs, options)
     if plan.guess is None:
-        return operators.forward(backend, inputs, options, reduction=reduction)
-    divisor, expected = operators.prepare_two_pass(
+        return operators.forward(backend, inputs, options, reduction=reduction, dtype=plan.dtype)
+    found, expected = operators.two_pass(
         backend, inputs, options, reduction=reduction, guess=plan.guess, dtype=plan.dtype
     )
-    inputs = replace(inputs, denominator=divisor)
-    found = operators.forward(backend, inputs, options, reduction=reduction, upstream=expected)
     # Not saved with the rest: the first backward gives it away, and a second must not find it.
     ctx.written = found.gradient, expected
-    return replace(found, mean_divisor=divisor)
+    return found
 
 
 def _for_kernels(upstream: Tensor, dtype: torch.dtype) -> Tensor:
     # The gradient of a sum or a mean repeats one number.
     if not torch.compiler.is_compiling() and upstream.stride() == (0,):
         upstream = upstream.as_strided((), ())
-    return (upstream if upstream.dtype is dtype else upstream.to(dtype)).contiguous()
+    return (upstream if upstream.dtype in KERNEL_DTYPES else upstream.to(dtype)).contiguous()
 
 
 def _backward(ctx: Any, inputs: Inputs, plan: Plan, stats: Tensor, upstream: Tensor) -> Tensor:

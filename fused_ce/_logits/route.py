@@ -16,7 +16,7 @@ from torch import Tensor
 from .._autograd import PLAIN_TYPES, SUBCLASS_REASON, transform_in_progress
 from .._compat import has_saved_tensor_hooks
 from .._device import policy_for
-from .._kernels.arguments import REDUCTIONS, Options, statistics_dtype
+from .._kernels.arguments import REDUCTIONS, Options, dtype_code, statistics_dtype
 from .._kernels.backends import BACKENDS
 from .._kernels.choice import choose_given, forced_backend, why_missing, why_no_kernel_takes
 from .._kernels.library import encode
@@ -74,7 +74,7 @@ class Plan(NamedTuple):
     inplace: bool = False
     two_pass: bool = False
     # Where forward and backward are one operator each: those, with their constant arguments.
-    direct: "tuple[Operators, str, int] | None" = None
+    direct: "tuple[Operators, str, int, int] | None" = None
     # These differ between the calls of one plan.
     aliases: float = 0  # for an in-place gradient: see _inplace.py
     guess: float | Tensor | None = None  # of the upstream gradient, in two-pass mode
@@ -239,7 +239,7 @@ def route(
         and (probabilities is None or probabilities.strides == logits.strides)
         and not (teacher or given(*others) or has_denominator or inplace or two_pass)
     )
-    direct = backend.operators, encode(*options), REDUCTIONS.index(reduction)
+    direct = backend.operators, encode(*options), REDUCTIONS.index(reduction), dtype_code(dtype)
     return plan(
         Path.OPERATORS,
         name,

@@ -3,9 +3,12 @@
 import itertools
 import os
 import re
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.cpp_extension import CUDA_HOME
 
 pytest.importorskip("triton")
 
@@ -13,6 +16,7 @@ from ..support import sass
 from ..support.backends import skip_unless_cuda_can_be_built
 
 pytestmark = pytest.mark.xdist_group("machine_code")
+CSRC = sass.LIBRARY.parents[1] / "csrc"
 
 
 @pytest.fixture(params=["sm_80", "sm_90"])
@@ -41,11 +45,38 @@ def test_row_loops_move_16_bytes_at_a_time(architecture):
 
 def test_nothing_spills_and_static_shared_memory_fits_its_allowance(architecture):
     assert len(sass.resources(architecture)) >= len(sass.kernels(architecture)) > 60
-    shape = (sass.LIBRARY.parents[1] / "csrc/cuda/shape.h").read_text()
+    shape = (CSRC / "cuda/shape.h").read_text()
     allowance = int(re.search(r"kStaticShared = (\d+)", shape)[1])
     for name, used in sass.resources(architecture).items():
         assert used["STACK"] == used["LOCAL"] == 0, name
         assert used["SHARED"] <= allowance, name
+
+
+TURING_KERNELS = """
+#include "cuda/rows.cuh"
+using namespace fused_ce;
+using namespace fused_ce::cuda;
+template <Kind K, Pass P>
+constexpr auto kernel = rows_kernel<K, Half, P, true>;
+auto tightest(int i) {
+  const auto all = {kernel<Kind::kPlain, Pass::kTwoPass>, kernel<Kind::kGeneral, Pass::kTwoPass>,
+                    kernel<Kind::kGeneral, Pass::kForward>, kernel<Kind::kToken, Pass::kForward>};
+  return all.begin()[i];
+}
+"""
+
+
+def test_nothing_spills_on_turing(tmp_path):
+    """Compiles just the kernels that need all their registers, in the dtype that a T4 trains in."""
+    skip_unless_cuda_can_be_built()
+    source, binary = tmp_path / "turing.cu", tmp_path / "turing.cubin"
+    source.write_text(TURING_KERNELS)
+    flags = ["-std=c++17", "-O3", f"-I{CSRC}", "-arch=sm_75", "-cubin"]
+    subprocess.run([Path(CUDA_HOME, "bin/nvcc"), *flags, source, "-o", binary], check=True)
+    kernels = sass.by_variant(sass.resources("sm_75", binary))
+    assert len(kernels) == 4
+    for variant, used in kernels.items():
+        assert used["STACK"] == used["LOCAL"] == 0, variant
 
 
 def test_two_blocks_have_registers_enough_to_share_a_multiprocessor(architecture):

@@ -59,7 +59,8 @@ def test_opcheck(variant):
         messages = operators.pack(name, **message)[None]
         for operator, run in (
             ("forward", lambda: operators.forward(*call, reduction="mean")),
-            ("forward", lambda: operators.forward(*call, upstream=one)),
+            ("forward", lambda: operators.forward(*call, dtype=torch.bfloat16)),
+            ("two_pass", lambda: operators.two_pass(*call, reduction="mean", guess=one)),
             ("forward", lambda: operators.forward(name, inputs, Options(TOKEN_STATS))),
             ("forward_into", lambda: operators.forward_into(*call, upstream=one, **into)),
             ("backward", lambda: operators.backward(*call, **saved)),

@@ -89,6 +89,11 @@ def test_the_assertions_are_compiled_in():
     assert compiled("sm_90")["exchange"][1].asserts
 
 
+def test_the_probe_runs_an_assertion_as_the_losses_do():
+    """On ROCm without PCIe atomics, only a kernel that has one fails to launch."""
+    assert any(kernel.asserts for kernel in compiled("sm_90")["probe"])
+
+
 @pytest.mark.parametrize("name", ["odd", "padded", "token", "Jensen-Shannon"])
 def test_amd_gets_wide_accesses_too(name):
     for kernel in row_kernels(name, "gfx942"):
@@ -98,6 +103,6 @@ def test_amd_gets_wide_accesses_too(name):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests use the real driver")
 def test_tritons_own_launcher_takes_every_kernels_arguments():
-    expected = {name: len(kernels) for name, kernels in compiled("sm_90").items()} | {"probe": 1}
+    expected = {name: len(kernels) for name, kernels in compiled("sm_90").items()}
     printed = succeed(sys.executable, "-m", "tests.support.triton_launcher", *expected).splitlines()
     assert all(f"{name}: {count}" in printed for name, count in expected.items()), printed

@@ -206,3 +206,13 @@ def test_a_teacher_computed_from_the_student_is_counted_once(backend):
         for f in (kl_div_with_logits, divergence64)
     )
     torch.testing.assert_close(ours, stock)
+
+
+@pytest.mark.parametrize("beta", [5.6e-17, 1e-60])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_beta_so_small_that_one_minus_it_is_one(backend, beta, create_graph):
+    """Swapping the roles must not turn it into reverse KL."""
+    sides = [make_logits((3, 37), device=backend.device).requires_grad_() for _ in range(2)]
+    loss = kl_div_with_logits(*sides, beta=beta)
+    for each in (loss, *torch.autograd.grad(loss, sides, create_graph=create_graph)):
+        assert each.abs().max() < 1e-6

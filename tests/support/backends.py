@@ -115,7 +115,7 @@ def forced(variant):
                 132 if "wide" in details else 1, "reversed" in details
             )
         if variant == "triton-interpreted":
-            stack.enter_context(triton_interpreter.without_waste())
+            stack.enter_context(triton_interpreter.adjusted())
         if name == "cuda":
             assert native.load("cuda") is None
         routing = without_kernels() if variant == "torch-whole" else always_in_blocks()

@@ -75,9 +75,9 @@ def by_variant(table, family="rows"):
 
 
 @functools.cache
-def resources(architecture):
+def resources(architecture, binary=LIBRARY):
     """Each kernel's REG, STACK, SHARED and LOCAL, by its mangled name."""
-    usage = dump("-res-usage", "-arch", architecture, LIBRARY)
+    usage = dump("-res-usage", "-arch", architecture, binary)
     return {
         name: {key: int(value) for key, value in re.findall(r"(\w+):(\d+)", figures)}
         for name, figures in re.findall(r"Function (\S+):\n(.*)", usage)

@@ -15,6 +15,7 @@ from unittest import mock
 
 import torch
 import triton
+from torch._subclasses import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
 from fused_ce._kernels import operators
@@ -38,23 +39,26 @@ def planes(images, classes, pixels, **keywords):
 
 def step(x, passes="forward backward", soft=None, weighted=False, reduction="mean", **options):
     """Runs the named passes. With `weighted`, every optional input is there."""
-    options, positions = Options(**options), x.shape[:-1].numel()
+    options = Options(**options, one_minus_beta=1 - options.get("beta", 0.0))
+    positions = x.shape[:-1].numel()
     indexed = soft is None or options.task == DIVERGENCE
     inputs = Inputs(x, torch.zeros(positions, dtype=torch.int64) if indexed else None, soft)
     if weighted:
         weight, each = torch.ones(x.shape[-1]), torch.ones(positions)
         inputs = inputs._replace(weight=weight, sample_weight=each, denominator=ONE)
     call = ("triton", inputs, options)
-    upstream = torch.ones(3, positions) if options.task == TOKEN_STATS else ONE
+    token = options.task == TOKEN_STATS
+    upstream = torch.ones(3, positions) if token else ONE.to(x.dtype)
     saved = {"stats": torch.ones(6 if options.task == DIVERGENCE else 4, positions)}
     if "forward" in passes:
-        operators.forward(*call, reduction=reduction)
+        operators.forward(*call, reduction=reduction, dtype=None if token else x.dtype)
     if "backward" in passes:
         operators.backward(*call, **saved, upstream=upstream)
     if "two-pass" in passes:
-        operators.forward(*call, upstream=ONE)
+        operators.two_pass(*call, reduction="mean", guess=ONE if weighted else 1.0, dtype=x.dtype)
     if "expected" in passes:
-        operators.backward_into(*call, **saved, upstream=ONE, gradient=x, expected_upstream=ONE)
+        guesses = {"expected_upstream": upstream, "seen_upstream": ONE.clone()}
+        operators.backward_into(*call, **saved, upstream=upstream, gradient=x, **guesses)
 
 
 def exchange(ranks):
@@ -64,6 +68,13 @@ def exchange(ranks):
     messages = [operators.pack("torch", **shard, header=[0, i, 1, ranks, 0]) for i in range(ranks)]
     call = ("triton", Inputs(stats, target), Options(total_classes=ranks))
     operators.merge(*call, messages=torch.stack(messages))
+
+
+def probe():
+    """Once on real memory, which launches, and once on fake, which must not."""
+    assert backend.why_not(torch.device("meta")) is None
+    with FakeTensorMode():
+        assert backend.why_not(torch.device("meta")) is None
 
 
 ALL, FLOAT, HALF = "forward backward two-pass", torch.float32, torch.float16
@@ -98,6 +109,7 @@ CALLS = {
     "ten": lambda: step(logits(640, 10, dtype=FLOAT)),
     "one": lambda: step(logits(1, 1), task=TOKEN_STATS, ignore_index=2**40),
     "exchange": lambda: exchange(ranks=3),
+    "probe": probe,
 }
 
 

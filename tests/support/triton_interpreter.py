@@ -1,12 +1,14 @@
-"""Spares Triton's interpreter two kinds of work that change no result, and take half its time."""
+"""Spares Triton's interpreter half its time, and has it round to bfloat16 as a GPU does."""
 
 import contextlib
 import dataclasses
 from unittest import mock
 
+import torch
+
 
 @contextlib.contextmanager
-def without_waste():
+def adjusted():
     from triton.runtime import interpreter
 
     patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
@@ -22,11 +24,20 @@ def without_waste():
         patched.clear()
         return launch(*arguments, **keywords)
 
+    convert = interpreter._convert_float
+
+    def convert_to_nearest(data, source, wanted, rounding):
+        """It would truncate."""
+        if not (source.is_fp32() and wanted.is_bf16()):
+            return convert(data, source, wanted, rounding)
+        return torch.tensor(data).bfloat16().view(torch.uint16).numpy()
+
     # It would test each integer operation for overflow, and then drop the answer.
     options = dataclasses.replace(builder.options, sanitize_overflow=False)
     with (
         mock.patch.object(interpreter, "_patch_lang", patch_once),
         mock.patch.object(interpreter.GridExecutor, "__call__", launch_afresh),
+        mock.patch.object(interpreter, "_convert_float", convert_to_nearest),
         mock.patch.object(builder, "options", options),
     ):
         yield

@@ -12,9 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
 import triton
-from torch._subclasses import FakeTensorMode
 from triton.backends.nvidia import driver
 
 from . import triton_aot
@@ -49,17 +47,10 @@ def install_driver(folder):
     return ctypes.c_int.in_dll(stub, "launches")
 
 
-def probe():
-    """Once on real memory, which launches, and once on fake, which must not."""
-    assert triton_aot.backend.why_not(torch.device("meta")) is None
-    with FakeTensorMode():
-        assert triton_aot.backend.why_not(torch.device("meta")) is None
-
-
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         launches = install_driver(folder)
         for name in sys.argv[1:]:
             launches.value = 0
-            (triton_aot.CALLS | {"probe": probe})[name]()
+            triton_aot.CALLS[name]()
             print(f"{name}: {launches.value}")

@@ -6,11 +6,18 @@ import torch
 import triton
 from torch import Tensor
 
-from ..arguments import DIVERGENCE, Inputs, Options, Results
+from ..arguments import (
+    DIVERGENCE,
+    Inputs,
+    Options,
+    Results,
+    Upstream,
+    allocate_results,
+    with_roles_swapped,
+)
 from ..checks import assert_ranks_agree, check_targets
 from . import exchange, kernels
 from .planning import (
-    MAX_SLICES,
     cdiv,
     choose_access,
     choose_tiling,
@@ -19,12 +26,12 @@ from .planning import (
     kind_of,
     launch_options,
     slice_up,
+    tile_slices,
 )
-from .problem import Kind, Problem, Tiling
+from .problem import DIVISOR_PARTS, Kind, Problem, Tiling
 
 INTERPRETED = not isinstance(kernels.statistics, triton.JITFunction)
 _SERIAL_BLOCK, _SERIAL_WARPS = 4096, 16  # of a program that loops over all positions
-_SLICES_TILING = Tiling(positions=4, lanes=MAX_SLICES, vector=1, warps=4)
 _RANKS_TILING = Tiling(positions=128, lanes=1, vector=1, warps=4)
 
 
@@ -33,11 +40,12 @@ def why_not(device: torch.device) -> str | None:
         cure = "it takes CPU tensors only if TRITON_INTERPRET=1 is set before its first use."
         return None if INTERPRETED else cure
     try:
-        # Triton builds its launcher at run time, which needs a C compiler and a recent GPU.
-        totals = torch.zeros(1, 2, device=device)
-        if type(totals) is Tensor:  # a fake tensor has no memory to launch on
-            with _on_device_of(totals):
-                _sum_totals(totals, totals.new_empty(()))
+        # A real loss. Triton builds its launcher at run time, which needs a C compiler and a
+        # recent GPU, and on ROCm the assertion on targets needs PCIe atomics.
+        logits = torch.zeros(1, 2, dtype=torch.float32, device=device)
+        if type(logits) is Tensor:  # a fake tensor has no memory to launch on
+            inputs, options = Inputs(logits, logits.new_zeros(1, dtype=torch.int64)), Options()
+            forward(inputs, options, allocate_results(logits, 1, options.task, "mean", None), None)
     except torch.OutOfMemoryError:
         raise  # it may pass, and an answer is kept for good
     except Exception as error:
@@ -56,20 +64,26 @@ def _launch(
     kernel[grid](*arguments, sanitize_overflow=False, **options)
 
 
-def _sum_totals(
-    totals: Tensor,
-    value: Tensor,
-    denominator: Tensor | None = None,
-    mean_divisor: Tensor | None = None,
-) -> None:
-    arguments = (totals, len(totals), value, denominator, mean_divisor, _SERIAL_BLOCK)
-    _launch(kernels.sum_totals, (1,), *arguments, num_warps=_SERIAL_WARPS)
+def _sum_totals(p: Problem, out: Results | None) -> None:
+    if p.totals is not None and out is not None:
+        arguments = (p.totals, len(p.totals), out.value, p.denominator, out.mean_divisor)
+        _launch(kernels.sum_totals, (1,), *arguments, _SERIAL_BLOCK, num_warps=_SERIAL_WARPS)
 
 
-def _with_outputs(p: Problem, out: Results, blocks: int) -> Problem:
+def _with_outputs(p: Problem, out: Results | None, blocks: int) -> Problem:
+    if out is None:
+        return p
     if out.value.dim():
         return p._replace(value=out.value, prediction=out.prediction)
     return p._replace(totals=out.stats.new_empty(blocks, 2))
+
+
+def _with_upstream(p: Problem, upstream: Upstream) -> Problem:
+    given, saved_guess, expected, seen = upstream
+    p = p._replace(saved_guess=saved_guess, expected_upstream=expected, seen_upstream=seen)
+    if isinstance(given, Tensor):
+        return p._replace(upstream=given, upstream_stride=min(1, given.dim()))
+    return p._replace(host_upstream=given)
 
 
 def _with_stats(p: Problem, stats: Tensor, kind: Kind) -> Problem:
@@ -82,76 +96,75 @@ def _write_gradient(p: Problem, kind: Kind, tiling: Tiling, slices: int) -> None
     _launch(kernels.gradient, grid, p, kind, tiling, writing, **launch_options(kind, tiling))
 
 
-def _gather(p: Problem, kind: Kind, out: Results | None) -> Tensor | None:
-    """Fills in the statistics, the gradient if there is one, and `out`. Returns any totals."""
+def _merge_slices(p: Problem, kind: Kind, out: Results | None, slices: int) -> None:
+    """Rows are sliced only when few, so one program usually holds all, and writes the total too."""
+    tiling = tile_slices(slices)
+    blocks = count_blocks(p, tiling)
+    if blocks == 1 and out is not None and out.value.dim() == 0:
+        p = p._replace(total=out.value, mean_divisor=out.mean_divisor)
+    else:
+        p = _with_outputs(p, out, blocks)
+    _launch(kernels.merge_slices, (blocks,), p, slices, kind, tiling, num_warps=tiling.warps)
+    _sum_totals(p, out)
+
+
+def _gather(p: Problem, kind: Kind, out: Results | None) -> None:
+    """Fills in the statistics, the gradient if there is one, and `out`."""
     tiling = choose_tiling(p, kind)
     p, slices = slice_up(p, tiling)
-    grid, options = (count_blocks(p, tiling), slices), launch_options(kind, tiling)
+    blocks, options = count_blocks(p, tiling), launch_options(kind, tiling)
     reading = choose_access(p, tiling, writing=False)
-    blocks = count_blocks(p, tiling if slices == 1 else _SLICES_TILING)
-    last = p if out is None else _with_outputs(p, out, blocks)
+    divisor = None if out is None else out.mean_divisor
     if slices > 1:
-        partial = p.stats.new_empty(kernels.FIELDS_BESIDE_SUMS + kind.sums, p.positions, slices)
-        first, last = p._replace(slices=partial), last._replace(slices=partial)
-        _launch(kernels.statistics, grid, first, kind, tiling, reading, **options)
-        _launch(kernels.merge_slices, (blocks,), last, slices, kind, _SLICES_TILING)
+        fields = kernels.FIELDS_BESIDE_SUMS + kind.sums
+        sliced = p._replace(slices=p.stats.new_empty(fields, p.positions, slices))
+        _launch(kernels.statistics, (blocks, slices), sliced, kind, tiling, reading, **options)
+        _merge_slices(sliced, kind, out, slices)
         if p.gradient is not None:
-            _write_gradient(p, kind, tiling, slices)
-    elif p.gradient is not None:
-        writing = choose_access(p, tiling, writing=True)
-        _launch(kernels.two_pass, grid, last, kind, tiling, reading, writing, **options)
+            counted = p if divisor is None else p._replace(denominator=divisor)
+            _write_gradient(counted, kind, tiling, slices)
+        return
+    p = _with_outputs(p, out, blocks)
+    if p.gradient is None:
+        _launch(kernels.statistics, (blocks, 1), p, kind, tiling, reading, **options)
     else:
-        _launch(kernels.statistics, grid, last, kind, tiling, reading, **options)
-    return last.totals
+        if divisor is not None:
+            p = p._replace(divisor_parts=divisor.new_empty(DIVISOR_PARTS.value))
+            grid = (DIVISOR_PARTS.value,)
+            _launch(kernels.count_divisor, grid, p, kind, _SERIAL_BLOCK, num_warps=_SERIAL_WARPS)
+        writing = choose_access(p, tiling, writing=True)
+        _launch(kernels.two_pass, (blocks, 1), p, kind, tiling, reading, writing, **options)
+    _sum_totals(p, out)
 
 
-def _swap_roles(inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
-    assert inputs.soft_target is not None
-    return inputs._replace(logits=inputs.soft_target, soft_target=inputs.logits), options._replace(
-        beta=1 - options.beta,
-        logit_scale=options.teacher_scale,
-        softcap=options.teacher_softcap,
-        teacher_scale=options.logit_scale,
-        teacher_softcap=options.softcap,
-    )
-
-
-def forward(inputs: Inputs, options: Options, out: Results, upstream: Tensor | None) -> None:
+def forward(inputs: Inputs, options: Options, out: Results, upstream: Upstream | None) -> None:
     divergence, target = options.task == DIVERGENCE, inputs.target
     if target is not None and target.is_cpu and not divergence:  # the interpreter asserts nothing
         check_targets(
             target, options.ignore_index, options.total_classes or inputs.logits.shape[-1]
         )
-    reverse = divergence and options.beta == 1
+    reverse = divergence and options.one_minus_beta == 0
     if reverse:
-        inputs, options = _swap_roles(inputs, options)
+        assert inputs.soft_target is not None
+        inputs = inputs._replace(logits=inputs.soft_target, soft_target=inputs.logits)
+        options = with_roles_swapped(options)
     kind = kind_of(inputs, options)
     p = _with_stats(describe(inputs, options, out.gradient), out.stats, kind)
     if reverse:
         p = p._replace(stats=p.teacher_stats, teacher_stats=p.stats)
     if upstream is not None:
-        p = p._replace(upstream=upstream, upstream_stride=min(1, upstream.dim()))
+        p = _with_upstream(p, upstream)
     with _on_device_of(out.stats):
         if divergence and options.beta:
             _gather(p, kind_of(inputs, options._replace(beta=0.0)), out=None)
-        if (totals := _gather(p, kind, out)) is not None:
-            _sum_totals(totals, out.value, inputs.denominator, out.mean_divisor)
+        _gather(p, kind, out)
 
 
 def backward(
-    inputs: Inputs,
-    options: Options,
-    stats: Tensor,
-    upstream: Tensor,
-    gradient: Tensor,
-    expected_upstream: Tensor | None,
+    inputs: Inputs, options: Options, stats: Tensor, upstream: Upstream, gradient: Tensor
 ) -> None:
     kind = kind_of(inputs, options)
-    p = _with_stats(describe(inputs, options, gradient), stats, kind)._replace(
-        upstream=upstream,
-        upstream_stride=min(1, upstream.dim()),
-        expected_upstream=expected_upstream,
-    )
+    p = _with_upstream(_with_stats(describe(inputs, options, gradient), stats, kind), upstream)
     tiling = choose_tiling(p, kind)
     p, slices = slice_up(p, tiling)
     with _on_device_of(stats):
@@ -180,5 +193,4 @@ def merge(inputs: Inputs, options: Options, out: Results) -> None:
     kind = kind_of(inputs, Options(label_smoothing=1.0))  # messages hold a dense target's sums
     with _on_device_of(messages):
         _launch(exchange.merge, (blocks,), p, has_headers, ranks, kind, _RANKS_TILING)
-        if p.totals is not None:
-            _sum_totals(p.totals, out.value, inputs.denominator, out.mean_divisor)
+        _sum_totals(p, out)

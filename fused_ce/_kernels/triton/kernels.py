@@ -12,8 +12,9 @@ from .position import (
     load_normalisers,
     read_label,
     this_block,
+    write_total,
 )
-from .problem import JENSEN_SHANNON, Pointer, Problem, T, Tuple
+from .problem import DIVISOR_PARTS, JENSEN_SHANNON, Pointer, Problem, T, Tuple
 from .statistics import LOWEST, Stats, merge_lanes
 from .tiles import gather_stats, write_gradient
 
@@ -72,13 +73,30 @@ def merge_slices(p: Problem, count: T, KIND: tl.constexpr, TILE: tl.constexpr) -
 
 @triton.jit
 def gradient(p: Problem, KIND: tl.constexpr, TILE: tl.constexpr, WRITING: tl.constexpr) -> None:
+    if p.seen_upstream is not None:
+        is_first = (tl.program_id(0) == 0) & (tl.program_id(1) == 0)
+        tl.store(p.seen_upstream, tl.load(p.upstream).to(tl.float32), is_first)
+    # Two-pass mode has left nothing to do, if the upstream gradient is the one expected.
     if p.expected_upstream is not None:  # noqa: SIM102  (the outer test is made when compiling)
-        if tl.load(p.expected_upstream) == tl.load(p.upstream):
+        if tl.load(p.expected_upstream).to(tl.float32) == tl.load(p.upstream).to(tl.float32):
             return
     block = this_block(p, TILE)
     coefficients = load_coefficients(p, block, read_label(p, block, KIND), KIND)
     known = load_normalisers(p, block) if KIND.divergence else None
     write_gradient(p, block, coefficients, known, KIND, TILE, WRITING)
+
+
+@triton.jit
+def count_divisor(p: Problem, KIND: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """A program for each part of the mean's divisor. `two_pass` adds them, which saves a launch."""
+    shares = tl.zeros((BLOCK,), tl.float32)
+    first = tl.program_id(0).to(tl.int64) * BLOCK
+    while first < p.positions:
+        position = first + tl.arange(0, BLOCK)
+        block = Block(position, position, position, position < p.positions)
+        shares += read_label(p, block, KIND).share
+        first += DIVISOR_PARTS * BLOCK
+    tl.store(p.divisor_parts + tl.program_id(0), tl.sum(shares))
 
 
 @triton.jit(debug=True)
@@ -114,10 +132,4 @@ def sum_totals(
         losses += tl.load(totals + 2 * at, at < count, other=0.0).to(tl.float64)
         shares += tl.load(totals + 2 * at + 1, at < count, other=0.0).to(tl.float64)
         first += BLOCK
-    loss = tl.sum(losses)
-    if mean_divisor is not None:
-        tl.store(mean_divisor, tl.sum(shares))
-        loss /= tl.sum(shares)
-    elif denominator is not None:
-        loss /= tl.load(denominator).to(tl.float64)
-    tl.store(value, loss)
+    write_total(value, mean_divisor, denominator, tl.sum(losses), tl.sum(shares))

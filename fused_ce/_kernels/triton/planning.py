@@ -21,7 +21,7 @@ from .problem import (
     Tiling,
 )
 
-MAX_SLICES = 32
+_MAX_SLICES = 32
 _LEAST_SHARE = 1e-37  # a normal float32
 _NARROW = Access(PLAIN.value, PLAIN.value, PLAIN.value, margin=0, edges=False)
 
@@ -78,7 +78,7 @@ def describe(inputs: Inputs, options: Options, gradient: Tensor | None = None) -
         teacher_gain=teacher_gain,
         teacher_tanh_scale=options.teacher_scale / teacher_gain,
         gain_ratio=teacher_gain / gain,
-        student_share=max(1 - options.beta, _LEAST_SHARE),
+        student_share=max(options.one_minus_beta, _LEAST_SHARE),
         teacher_share=max(options.beta, _LEAST_SHARE),
     )
 
@@ -94,7 +94,8 @@ def kind_of(inputs: Inputs, options: Options) -> Kind:
     )
     sums = 3 if dense else 2 if loss == TOKEN_STATS else 1
     if divergence:
-        which = {0.0: FORWARD_KL, 1.0: REVERSE_KL}.get(options.beta, JENSEN_SHANNON)
+        which = JENSEN_SHANNON if options.one_minus_beta else REVERSE_KL
+        which = which if options.beta else FORWARD_KL
         loss, sums = which.value, 2 if which is JENSEN_SHANNON else 4
     teacher_cap = _cap(options.teacher_softcap if divergence else 0)
     return Kind(loss, divergence, dense, _cap(options.softcap), teacher_cap, sums)
@@ -195,11 +196,17 @@ def slice_up(p: Problem, tiling: Tiling) -> tuple[Problem, int]:
     """Splits the classes when the positions alone give too few programs to fill the GPU."""
     wanted = 4 * _multiprocessors(p.logits.data.device) // count_blocks(p, tiling)
     worthwhile = p.classes // max(64, tiling.lanes * tiling.vector)
-    slices = min(wanted, worthwhile, MAX_SLICES)
+    slices = min(wanted, worthwhile, _MAX_SLICES)
     if slices <= 1:
         return p, 1
     slice_classes = cdiv(cdiv(p.classes, slices), 16) * 16
     return p._replace(slice_classes=slice_classes), cdiv(p.classes, slice_classes)
+
+
+def tile_slices(slices: int) -> Tiling:
+    """A lane for each slice, and room for the positions of all the programs that fill a GPU."""
+    lanes = _power_of_2(slices)
+    return Tiling(1024 // lanes, lanes, vector=1, warps=8, flat=True)
 
 
 def launch_options(kind: Kind, tiling: Tiling) -> dict[str, int]:

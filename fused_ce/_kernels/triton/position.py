@@ -7,6 +7,7 @@ import triton.language as tl
 
 from .maths import decay, log1p_parts, log_of_ratio, log_of_sum, tanh
 from .problem import (
+    DIVISOR_PARTS,
     FORWARD_KL,
     JENSEN_SHANNON,
     REVERSE_KL,
@@ -139,6 +140,18 @@ def load_normalisers(p: Problem, block: Block) -> Normalisers:
 
 
 @triton.jit
+def write_total(
+    total: Pointer, mean_divisor: Pointer, denominator: Pointer, loss: T, shares: T
+) -> None:
+    if mean_divisor is not None:
+        tl.store(mean_divisor, shares)
+        loss /= shares
+    elif denominator is not None:
+        loss /= tl.load(denominator).to(loss.dtype)
+    tl.store(total, loss.to(tl.float32))
+
+
+@triton.jit
 def _write_loss(p: Problem, block: Block, label: Label, loss: T) -> None:
     loss = tl.where(label.kept, loss * label.sample_weight, 0.0)
     if p.value is not None:
@@ -147,6 +160,8 @@ def _write_loss(p: Problem, block: Block, label: Label, loss: T) -> None:
         at = p.totals + 2 * tl.program_id(0).to(tl.int64)
         tl.store(at, tl.sum(loss))
         tl.store(at + 1, tl.sum(label.share))
+    if p.total is not None:
+        write_total(p.total, p.mean_divisor, p.denominator, tl.sum(loss), tl.sum(label.share))
 
 
 @triton.jit
@@ -251,11 +266,22 @@ def finalize(p: Problem, block: Block, label: Label, stats: Stats, KIND: tl.cons
 @triton.jit
 def _upstream(p: Problem, ROW: tl.constexpr, block: Block) -> T:
     """With the logit scale and the denominator."""
-    at = p.upstream + tl.full((), ROW, tl.int64) * p.positions + block.position * p.upstream_stride
+    if p.upstream is None:
+        upstream = tl.full(block.position.shape, 0.0, tl.float32) + p.host_upstream
+    else:
+        at = tl.full((), ROW, tl.int64) * p.positions + block.position * p.upstream_stride
+        upstream = tl.load(p.upstream + at, block.exists, other=0.0).to(tl.float32)
+    if p.saved_guess is not None:
+        guess = upstream.to(p.saved_guess.dtype.element_ty)
+        is_first = block.exists & (block.position == 0) & (tl.program_id(1) == 0)
+        tl.store(p.saved_guess + block.position, guess, is_first)
+        upstream = guess.to(tl.float32)
     factor = p.scale
-    if p.denominator is not None:
+    if p.divisor_parts is not None:
+        factor = p.scale / tl.sum(tl.load(p.divisor_parts + tl.arange(0, DIVISOR_PARTS)))
+    elif p.denominator is not None:
         factor = p.scale / tl.load(p.denominator)
-    return tl.load(at, block.exists, other=0.0) * factor
+    return upstream * factor
 
 
 @triton.jit

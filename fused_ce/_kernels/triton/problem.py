@@ -60,9 +60,15 @@ class Problem(NamedTuple):
     prediction: Pointer = None
     totals: Pointer = None  # a loss and a share of the mean's divisor for each block of positions
     slices: Pointer = None  # (fields, positions, slices): if given, the statistics stop here
+    total: Pointer = None  # the reduced loss, if a single program can write it
+    mean_divisor: Pointer = None  # goes with it
+    divisor_parts: Pointer = None  # whose sum stands for the denominator
     upstream: Pointer = None
+    host_upstream: float = 0.0  # stands for an upstream gradient that is None
     upstream_stride: int = 0
+    saved_guess: Pointer = None  # if given, the upstream gradient is rounded to it, and copied
     expected_upstream: Pointer = None
+    seen_upstream: Pointer = None
 
 
 CROSS_ENTROPY = tl.constexpr(arguments.CROSS_ENTROPY)
@@ -70,6 +76,7 @@ TOKEN_STATS = tl.constexpr(arguments.TOKEN_STATS)
 FORWARD_KL = tl.constexpr(arguments.DIVERGENCE)
 REVERSE_KL = tl.constexpr(3)  # a gradient only: its value is forward KL with the roles swapped
 JENSEN_SHANNON = tl.constexpr(4)  # needs the maxima and sums that forward KL has saved
+DIVISOR_PARTS = tl.constexpr(32)
 NO_CAP, SMALL_CAP, LARGE_CAP = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 

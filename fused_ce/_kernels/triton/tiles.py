@@ -248,7 +248,10 @@ def write_gradient(
         gradient = gradient_of(p, edges, c, known, KIND, HAS_TARGET)
         tl.store(_address(out, edge_columns), gradient, on_edge & exists)
     if APART:
-        target_step = _target_step(walk, c.column, TILE)
+        # Any step will do for a target with no share. Saying so stops the compiler from holding
+        # the first pass's addresses for this one, which would spill.
+        share, _ = c.of_target
+        target_step = _target_step(walk, tl.where(share != 0, c.column, -1), TILE)
         own, own_columns, in_own = _body_tile(walk, target_step, TILE)
         own_tile = _read(p, walk, own, own_columns, in_own & live, KIND, ACCESS, False)
         own_gradient = gradient_of(p, own_tile, c, known, KIND, True)

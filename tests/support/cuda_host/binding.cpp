@@ -19,6 +19,7 @@ void configure(int64_t multiprocessors, bool reversed) {
 
 // Since the last call.
 int64_t vector_accesses() { return std::exchange(host::machine.vector_accesses, 0); }
+int64_t launches() { return std::exchange(host::machine.launches, 0); }
 
 }  // namespace
 
@@ -29,6 +30,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fused_ce, m) {
   m.impl("cuda_host_configure", TORCH_BOX(&configure));
   m.def("cuda_host_vector_accesses() -> int");
   m.impl("cuda_host_vector_accesses", TORCH_BOX(&vector_accesses));
+  m.def("cuda_host_launches() -> int");
+  m.impl("cuda_host_launches", TORCH_BOX(&launches));
   register_launch_tables(m, "cuda_host");
 }
 

@@ -31,7 +31,7 @@ struct Fibre {
 
 struct Machine {
   int multiprocessors = 1;
-  int64_t vector_accesses = 0;
+  int64_t vector_accesses = 0, launches = 0;
   bool reversed = false;
   std::string fault;
   Index thread, block, block_size, grid_size;

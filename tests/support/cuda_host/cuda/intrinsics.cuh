@@ -102,6 +102,7 @@ void launch(void (*kernel)(Args...), unsigned blocks, unsigned slices, int threa
       shared_bytes + kStaticBytes > limit) {
     throw std::logic_error("invalid launch configuration");
   }
+  ++machine.launches;
   machine.fault.clear();
   gridDim = {blocks, slices};
   blockDim = {unsigned(threads), 1};
