@@ -37,6 +37,7 @@ _top_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 _stash_in_thread = _find("_C._stash_obj_in_tls")
 _is_in_thread = _find("_C._is_key_in_tls")
 _get_from_thread = _find("_C._get_obj_in_tls")
+_compile_context = _find("_guards.CompileContext.try_get")
 _resolve_group = _find("distributed.distributed_c10d._resolve_process_group")
 _HAS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
@@ -193,3 +194,52 @@ def group_named(name: str) -> "dist.ProcessGroup | None":
     if not name:
         return None
     return _groups[name] if _resolve_group is None else _resolve_group(name)
+
+
+_OUTPUT_HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
+_HOOK_FLAGS = (
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_forward_pre_hooks_with_kwargs",
+)
+# The attribute that holds the tensor of which another is a view.
+VIEW_BASE = "_base"
+
+
+def output_hooks(module: torch.nn.Module) -> list[Any]:
+    """The hooks that are given a module's output, or that output's gradient."""
+    return [hook for name in _OUTPUT_HOOKS for hook in getattr(module, name, {}).values()]
+
+
+def remove_forward_hooks(module: torch.nn.Module, unwanted: Callable[[Any], bool]) -> None:
+    """Without their handles, which a copy or a pickle of the module does not have."""
+    tables = [getattr(module, name, {}) for name in ("_forward_hooks", "_forward_pre_hooks")]
+    keys = [key for table in tables for key, hook in table.items() if unwanted(hook)]
+    for table in (*tables, *(getattr(module, name, {}) for name in _HOOK_FLAGS)):
+        for key in keys:
+            table.pop(key, None)
+
+
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """The innermost pair in force. Each non-reentrant checkpoint has a pair of its own."""
+    if torch.compiler.is_compiling() or _top_saved_tensor_hooks is None:
+        return None
+    return _top_saved_tensor_hooks(False)
+
+
+def running_node() -> Any:
+    """The autograd node whose backward this thread is running, if it can be seen."""
+    return None if torch.compiler.is_compiling() or _current_node is None else _current_node()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a hook in backward: calls this when that backward ends, or else at once."""
+    queue = _find("autograd.Variable._execution_engine.queue_callback")
+    callback() if queue is None else queue(callback)
+
+
+def is_called_by_compiler() -> bool:
+    """Whether dynamo itself is running this, as when it inspects an input, and not tracing it."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return torch.compiler.is_compiling() if _compile_context is None else bool(_compile_context())

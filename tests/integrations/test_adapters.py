@@ -9,10 +9,18 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fused_ce.integrations.transformers import causal_lm_loss, fuse_lm_head, fuse_loss
+from fused_ce.integrations.transformers import causal_lm_loss, fuse_lm_head, fuse_loss, unfuse
 
 from ..support.oracle import assert_relative_norm
-from ..support.trainers import assert_same_step, fusion_of, make_batch, make_model
+from ..support.trainers import (
+    assert_falls_back,
+    assert_metrics,
+    assert_same_step,
+    assert_unfused,
+    fusion_of,
+    make_batch,
+    make_model,
+)
 
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
@@ -82,12 +90,30 @@ def test_float32_adapters_on_a_bfloat16_head():
             assert_relative_norm(ours.grad, theirs.grad.double(), 3e-2)
 
 
-def test_dora_on_the_head_is_refused_with_advice_that_works():
+def test_dora_on_the_head_falls_back():
     stock = adapt(make_model("llama"), target_modules=["lm_head"], use_dora=True)
-    model = fuse_lm_head(copy.deepcopy(stock))
-    with pytest.raises(NotImplementedError, match=r"LlamaForCausalLM.* Use fuse_loss"):
-        model(**make_batch())
-    assert_same_step(fuse_loss, fuse_loss(model), stock, make_batch())
+    assert_falls_back(fuse_lm_head(copy.deepcopy(stock)), stock, make_batch(), "it applies")
+
+
+@both
+def test_a_mixed_model(fuse):
+    settings = peft.LoraConfig(target_modules=["q_proj", "lm_head"], r=2, init_lora_weights=False)
+    stock = peft.get_peft_model(make_model("llama"), settings, mixed=True)
+    model = fuse(copy.deepcopy(stock))
+    assert_same_step(fuse, model, stock, make_batch())
+    assert_unfused(unfuse(model))
+
+
+@pytest.mark.parametrize("kind", ["LoRA", "prompt"])
+def test_metrics_describe_the_labels_that_peft_was_given(kind):
+    stock, batch = make_model("llama"), make_batch()
+    if kind == "LoRA":
+        stock = adapt(stock, **ADAPTERS["head"])
+    else:
+        settings = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        stock = peft.get_peft_model(stock, settings)
+    output = fuse_lm_head(copy.deepcopy(stock), metrics=True)(**batch)
+    assert_metrics(output, stock(**batch).logits[:, -10:-1], batch["labels"])
 
 
 @both
@@ -98,12 +124,12 @@ def test_prompt_tuning_which_pads_the_labels(fuse):
 
 
 @both
-def test_a_loss_hook_that_is_set_on_the_peft_model_applies(fuse):
-    model, batch = adapt(make_model("llama")), make_batch()
-    expected = fuse(copy.deepcopy(model), label_smoothing=0.3)(**batch).loss
-    assert not expected.allclose(model(**batch).loss)
-    fuse(model).loss_function = functools.partial(causal_lm_loss, label_smoothing=0.3)
-    assert_close(model(**batch).loss, expected)
+def test_options_on_the_hook_of_a_peft_model_are_sent_to_the_fuse_function(fuse):
+    model = fuse(adapt(make_model("llama")))
+    model.loss_function = functools.partial(causal_lm_loss, label_smoothing=0.3)
+    for call in (lambda: model(**make_batch()), lambda: fuse(model)):
+        with pytest.raises(ValueError, match=rf"{fuse.__name__}\(model, label_smoothing=0\.3\)"):
+            call()
 
 
 @both
@@ -119,6 +145,7 @@ def test_a_device_map(fuse, order):
     assert_same_step(fuse, model, stock, make_batch())
     accelerate.hooks.remove_hook_from_module(model, recurse=True)
     assert_same_step(fuse, model, stock, make_batch())
+    assert_unfused(unfuse(model))
 
 
 def test_an_offloaded_head(tmp_path):
@@ -153,4 +180,4 @@ def test_trl_uses_its_own_head_and_the_user_is_told_once(tmp_path, fuse):
         trainer.train()
     told = [str(each.message) for each in caught if "has no effect" in str(each.message)]
     assert len(told) == (0 if fusion else 1)  # an older trl calls the model's own loss
-    assert all("trl's trainers" in message for message in told)
+    assert all("patch_trl()" in message for message in told)

@@ -1,14 +1,20 @@
 """One of each kind of the architectures that `python -m tests.support.architectures` compares."""
 
+import copy
+
 import pytest
+import torch
+
+from fused_ce.integrations.transformers import fuse_lm_head
 
 pytest.importorskip("transformers")
 
-from ..support.architectures import compare
+from ..support.architectures import build, compare, difference, step
 
-EQUAL = [
+SKIPPED = [
     "Blip2ForConditionalGeneration",  # slices the logits of the language model inside it
     "ChameleonForConditionalGeneration",  # rules classes out by assignment
+    "DoryForCausalLM",  # a learned factor for each class
     "EncoderDecoderModel",
     "EsmForMaskedLM",  # adds its bias after the layer
     "FSMTForConditionalGeneration",  # names an embedding as its head
@@ -21,13 +27,25 @@ EQUAL = [
     "WhisperForConditionalGeneration",
     "XLMWithLMHeadModel",  # its head computes the loss
 ]
-REFUSED = {
-    "MusicgenForCausalLM": "fuse_lm_head",  # stacks the logits of several heads
-    "ProphetNetForConditionalGeneration": "fuse_loss",  # log_softmax, then nll_loss
+OTHERS = {
+    # It stacks the logits of several heads.
+    "MusicgenForCausalLM": {"fuse_loss": "equal", "fuse_lm_head": "fell back"},
+    # It calls log_softmax, then nll_loss.
+    "ProphetNetForConditionalGeneration": {"fuse_loss": "refused", "fuse_lm_head": "skipped"},
 }
 
 
-@pytest.mark.parametrize("name", [*EQUAL, *REFUSED])
+@pytest.mark.parametrize("name", [*SKIPPED, *OTHERS])
 def test_an_architecture(name):
+    expected = OTHERS.get(name, {"fuse_loss": "equal", "fuse_lm_head": "skipped"})
     for function, (verdict, reason) in compare(name).items():
-        assert verdict == ("refused" if REFUSED.get(name) == function else "equal"), reason
+        assert verdict == expected[function], reason
+
+
+def test_an_assignment_to_the_logits_under_the_compiler():
+    torch.compiler.reset()
+    stock, batch = build("ChameleonForConditionalGeneration")
+    model = fuse_lm_head(copy.deepcopy(stock))
+    with pytest.warns(UserWarning, match="torch.compile could hide"):
+        output = step(torch.compile(model, backend="eager"), batch)
+    assert difference(model, output, stock, step(stock, batch)) is None

@@ -1,4 +1,4 @@
-"""Fused transformers models under FSDP2, on two gloo ranks."""
+"""Fused transformers models under FSDP2 and DDP, on two gloo ranks."""
 
 import copy
 import datetime
@@ -10,11 +10,20 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from fused_ce.integrations.transformers import fuse_lm_head, fuse_loss
 
-from ..support.trainers import fusion_of, make_batch, make_model
+from ..support.trainers import (
+    assert_metrics,
+    assert_same_gradients,
+    flat,
+    fusion_of,
+    make_batch,
+    make_model,
+    with_loss,
+)
 
 pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -102,12 +111,45 @@ def run_cases(mesh):
     assert_close(*results, rtol=2e-2, atol=5e-3)
 
 
+def run_metrics(mesh):
+    torch.manual_seed(7)
+    stock = make_model("phi")
+    torch.manual_seed(dist.get_rank())
+    batch = make_batch()
+    logits, policy = stock(**batch).logits[:, :-1], MixedPrecisionPolicy(output_dtype=torch.float32)
+    sharded = shard(
+        fuse_lm_head(copy.deepcopy(stock), metrics=True), head_alone, mesh, mp_policy=policy
+    )
+    replicated = [
+        DistributedDataParallel(model, static_graph=True)  # which rebuilds the output
+        for model in (fuse_lm_head(copy.deepcopy(stock), metrics=True), stock)
+    ]
+    for model in (sharded, *replicated):
+        output = model(**batch)
+        output.loss.backward()
+        if model is not replicated[-1]:
+            assert output[1] is None
+            assert_metrics(output, logits, batch["labels"])
+    assert_same_gradients(*replicated)
+
+
+def run_fallback(mesh):
+    """The logits are computed when the head's unit has freed its weight."""
+    torch.manual_seed(7)
+    stock, batches = with_loss(lambda z, t: flat(z.clamp(-2, 2), t)), [make_batch()] * 2
+    with pytest.warns(UserWarning, match="applies clamp"):
+        found = train(shard(fuse_lm_head(copy.deepcopy(stock)), head_alone, mesh), batches)
+    assert_close(found, train(shard(stock, head_alone, mesh), batches), rtol=1e-4, atol=1e-5)
+
+
 def rank_main(rank, folder):
     torch.set_num_threads(1)
     warnings.filterwarnings("error", "fuse_")
     timeout = datetime.timedelta(minutes=2)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
-    run_cases(init_device_mesh("cpu", (2,)))
+    mesh = init_device_mesh("cpu", (2,))
+    for run in (run_cases, run_metrics, run_fallback):
+        run(mesh)
     dist.destroy_process_group()
 
 

@@ -20,13 +20,18 @@ from ..support.trainers import (
     OTHERS,
     assert_same_gradients,
     assert_same_step,
+    assert_unfused,
+    flat,
     fusion_of,
     make_batch,
     make_model,
+    make_trainer,
+    with_loss,
 )
 
 transformers = pytest.importorskip("transformers")
 
+pytestmark = pytest.mark.filterwarnings("error:fuse_")
 both = pytest.mark.parametrize("fuse", [fuse_loss, fuse_lm_head])
 
 
@@ -69,24 +74,11 @@ def test_the_loss_function_reads_its_arguments_as_the_stock_one_does(options):
     assert_close(*results, equal_nan=True)
 
 
-def make_trainer(model, folder, **changes):
-    torch.manual_seed(0)
-    batch = make_batch(24)
-    data = [{name: rows[i] for name, rows in batch.items()} for i in range(24)]
-    settings = transformers.TrainingArguments(
-        folder, per_device_train_batch_size=2, gradient_accumulation_steps=3, max_steps=4,
-        optim="sgd", learning_rate=0.5, logging_steps=1, save_strategy="no", report_to=[],
-        use_cpu=True, disable_tqdm=True, **changes,
-    )  # fmt: skip
-    return transformers.Trainer(model, settings, train_dataset=data, eval_dataset=data)
-
-
 def set_hook(model):
     model.loss_function = causal_lm_loss
     return model
 
 
-@pytest.mark.filterwarnings("error:fuse_")
 @pytest.mark.parametrize(
     ("fuse", "expected"),
     [
@@ -147,14 +139,43 @@ def test_the_options_leave_other_losses_alone(fuse):
 
 
 @both
-@pytest.mark.parametrize("kind", ["llama", "bart"])  # BART never calls its loss_function
-def test_the_options_of_a_loss_hook_apply_or_clash(fuse, kind):
-    model, batch = make_model(kind), make_batch()
-    expected = fuse(copy.deepcopy(model), label_smoothing=0.3, z_loss=0.1)(**batch).loss
-    fuse(model, z_loss=0.1).loss_function = functools.partial(causal_lm_loss, label_smoothing=0.3)
-    assert_close(model(**batch).loss, expected)
+@pytest.mark.parametrize("training", [True, False])
+def test_the_options_apply_to_each_loss_against_the_labels_and_to_no_other(fuse, training):
+    others, second = torch.randint(101, (3, 9)), torch.randn(3, 9, 101)
+
+    def loss(z, t, **options):
+        return flat(z, others) + flat(z, t, **options) + flat(second, t, **options)
+
+    stock = with_loss(functools.partial(loss, label_smoothing=0.3)).train(training)
+    model, batch = copy.deepcopy(stock), make_batch()
+    model.loss_function = lambda logits, labels, **_: loss(logits, labels)
+    assert_close(fuse(model, label_smoothing=0.3)(**batch).loss, stock(**batch).loss)
+
+
+@both
+def test_an_option_that_the_model_also_sets_clashes(fuse):
+    model = fuse(with_loss(functools.partial(flat, label_smoothing=0.3)), label_smoothing=0.2)
     with pytest.raises(ValueError, match=r"given label_smoothing=0\.2, but .* has .*=0\.3"):
-        fuse(model, label_smoothing=0.2)(**batch)
+        model(**make_batch())
+
+
+@both
+def test_options_on_the_hook_are_sent_to_the_fuse_function(fuse):
+    model, hook = make_model("llama"), functools.partial(causal_lm_loss, z_loss=0.1)
+    advice = rf"call {fuse.__name__}\(model, z_loss=0\.1\)"
+    model.loss_function = hook
+    with pytest.raises(ValueError, match=advice):
+        fuse(model)
+    assert_unfused(model)
+    fuse(set_hook(model)).loss_function = hook
+    with pytest.raises(ValueError, match=advice):
+        model(**make_batch())
+
+
+@pytest.mark.parametrize("name", ["softcap", "logit_scale", "weight", "reduction", "chunk_size"])
+def test_the_hook_refuses_the_keywords_of_our_other_losses(name):
+    with pytest.raises(TypeError, match=f"does not take {name}"):
+        causal_lm_loss(make_logits((3, 9, 101)), make_batch()["labels"], **{name: 1.0})
 
 
 @both
@@ -177,7 +198,9 @@ def test_all_but_the_loss_stays_as_it_was(tmp_path, fuse, kind):
     model = fuse(fuse(copy.deepcopy(stock)))
     assert inspect.signature(model.forward) == inspect.signature(stock.forward)
     assert torch.equal(model(batch["input_ids"]).logits, stock(batch["input_ids"]).logits)
-    assert (model(**batch, return_dict=False)[1] is None) == (fuse is fuse_lm_head)
+    for output in (model(**batch), model(**batch, return_dict=False)):
+        assert (output[1] is None) == (fuse is fuse_lm_head)
+        assert len(output[:]) == len(stock(**batch))
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert_same_step(fuse, twin, copy.deepcopy(stock), batch)
     for name, each in (("fused", model.eval()), ("stock", stock.eval())):
@@ -200,13 +223,6 @@ def test_the_fused_loss_keeps_no_float32_copy_of_the_logits(kind):
     assert [x.dtype for x in saved if x.numel() == output.logits.numel()] == [torch.bfloat16]
 
 
-@both
-def test_the_causal_hook_on_a_masked_model_is_refused(fuse):
-    model = fuse(set_hook(make_model("modernbert")))
-    with pytest.raises(NotImplementedError, match="would shift its labels"):
-        model(**make_batch())
-
-
 def test_evaluation_without_logits():
     stock, batch = make_model("bart").eval(), make_batch()
     model = fuse_lm_head(copy.deepcopy(stock), evaluation=True)
@@ -227,12 +243,11 @@ class LowRank(nn.Module):
         return self.up(self.down(x)) / 3 + self.base(x)
 
 
-def test_a_frozen_head_with_adapters_and_a_smoothed_loss():
+def test_a_frozen_head_with_adapters_and_the_hook():
     stock = make_model("llama").requires_grad_(False)
     attention = stock.model.layers[0].self_attn
     attention.q_proj = LowRank(attention.q_proj)
-    stock.loss_function = functools.partial(causal_lm_loss, label_smoothing=0.1)
-    model = fuse_lm_head(copy.deepcopy(stock))
+    model = fuse_lm_head(set_hook(copy.deepcopy(stock)))
     assert_same_step(fuse_lm_head, model, stock, make_batch())
     assert model.lm_head.weight.grad is None
     # Adapter libraries call forward directly.
@@ -263,8 +278,9 @@ def test_a_vocabulary_as_wide_as_the_hidden_states(kind):
 def test_a_fused_model_compiles_as_one_graph(fuse, kind):
     torch.compiler.reset()
     stock, batch = make_model(kind), make_batch() | {"use_cache": False}
-    model = torch.compile(fuse(copy.deepcopy(stock)), fullgraph=True, backend="aot_eager")
-    model(**batch)
+    eager = fuse(copy.deepcopy(stock), **{"metrics": True} if fuse is fuse_lm_head else {})
+    model = torch.compile(eager, fullgraph=True, backend="aot_eager")
+    assert_close(dict(model(**batch)), dict(eager(**batch)))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same_step(fuse, model, stock, batch)
 
@@ -274,132 +290,51 @@ def test_a_fused_model_compiles_across_a_graph_break(fuse):
     torch.compiler.reset()
     stock = make_model("bart")
     model = fuse(copy.deepcopy(stock))
-    model.lm_head.register_forward_hook(torch.compiler.disable(lambda *_: None))
+    model.model.decoder.register_forward_hook(torch.compiler.disable(lambda *_: None))
     assert_same_step(fuse, torch.compile(model, backend="eager"), stock, make_batch())
 
 
-def with_loss(loss):
-    model = make_model("phi")
-    model.loss_function = lambda logits, labels, **_: loss(logits, labels)
-    return model
-
-
-def flat(logits, labels, **options):
-    return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), **options)
-
-
-def rule_out(z, t):
-    z[:, :, [0, 2]] = torch.finfo(z.dtype).min
-    return flat(z, t)
-
-
-def scale_in_place(z, t):
-    same = z
-    z /= 2
-    z += RAMP
-    return flat(same, t)
-
-
-def change_through_a_view(z, t):
-    view = z.view(-1, 101)
-    view *= 2
-    return flat(z, t)
-
-
-RAMP = torch.linspace(0.5, 2, 101)
-FOLLOWED = {
-    "bias": lambda z, t: flat(RAMP[None] + z * 0.5 - 1, t),
-    "bias, then a cap": lambda z, t: flat(3 * torch.tanh((z + RAMP) / 4), t),
-    "tensor temperature": lambda z, t: flat(z / RAMP[7], t),
-    "factor for each class": lambda z, t: flat(z * RAMP, t),
-    "shifted": lambda z, t: flat(z[..., :-1, :].contiguous(), t[:, 1:]),
-    "masked": lambda z, t: F.cross_entropy(z[t > 50], t[t > 50]),
-    "bounded by the labels": lambda z, t: flat(
-        z[:, (t[0] < 0).long().sum() :], t[:, (t[0] < 0).long().sum() :]
-    ),
-    "one sequence": lambda z, t: F.cross_entropy(z[1].unsqueeze(0).squeeze(), t[1]),
-    "one position": lambda z, t: F.cross_entropy(z[0, -1], t[0, -1]),
-    "fewer classes": lambda z, t: flat(z[..., :60], t.clamp(max=59)),
-    "ruled out": rule_out,
-    "in place": scale_in_place,
-    "classes second": lambda z, t: F.cross_entropy(z.transpose(1, 2), t),
-    "time first": lambda z, t: F.cross_entropy(z.permute(1, 2, 0), t.T),
-    "options": lambda z, t: flat(z, t, weight=RAMP, label_smoothing=0.2),
-    "per token": lambda z, t: flat(z, t, reduction="none").square().mean(),
-    "twice": lambda z, t: flat(z, t) + flat(z * 2, t.roll(1), reduction="sum") / 9,
-}
-REFUSED = {
-    "clamp": lambda z, t: flat(z.clamp(-1, 1), t),
-    "sin": lambda z, t: flat(torch.sin(z), t),
-    "negative factor": lambda z, t: flat(z * -1, t),
-    "bias for each position": lambda z, t: flat(z + torch.rand(9, 101), t),
-    "bias after a cap": lambda z, t: flat(z.tanh() + RAMP, t),
-    "reordered classes": lambda z, t: flat(z[..., torch.arange(101).flip(0)], t),
-    "classes elsewhere": lambda z, t: F.cross_entropy(z, t[:, :1].abs().expand(3, 101) % 9),
-    "joined classes": lambda z, t: F.cross_entropy(z.view(3, -1), t[:, -1]),
-    "another view changed": change_through_a_view,
-    "second use": lambda z, t: flat(z, t) + z.logsumexp(-1).mean(),
-}
-
-
 @both
-@pytest.mark.parametrize("name", FOLLOWED)
-def test_what_a_model_does_before_its_loss_is_followed(fuse, name):
-    stock = with_loss(FOLLOWED[name])
-    assert_same_step(fuse, fuse(copy.deepcopy(stock)), stock, make_batch())
-
-
-@pytest.mark.parametrize("name", REFUSED)
-def test_anything_else_is_refused_with_advice_that_works(name):
-    stock = with_loss(REFUSED[name])
-    model = fuse_lm_head(copy.deepcopy(stock))
+@pytest.mark.parametrize("training", [True, False])
+def test_a_loss_that_is_no_cross_entropy_is_refused(fuse, training):
+    stock = with_loss(lambda z, t: z.log_softmax(-1).mean()).train(training)
+    model, batch = fuse(copy.deepcopy(stock), z_loss=0.1), make_batch()
+    warnings.filterwarnings("ignore", "fuse_lm_head computes the logits")
     full_name = r"PhiForCausalLM \(transformers.models.phi.modeling_phi.PhiForCausalLM\)"
-    with pytest.raises(NotImplementedError, match=f"fuse {full_name}: it applies .* fuse_loss"):
-        model(**make_batch())
-    assert isinstance(model(make_batch()["input_ids"]).logits, torch.Tensor)
-    assert_same_step(fuse_loss, fuse_loss(model), stock, make_batch())
-
-
-def test_a_forward_hook_on_the_head_is_followed():
-    stock = make_model("llama")
-    stock.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 2 + RAMP)
-    assert_same_step(fuse_lm_head, fuse_lm_head(copy.deepcopy(stock)), stock, make_batch())
+    with pytest.raises(NotImplementedError, match=f"fuse {full_name}: .* Leave this model unfused"):
+        model(**batch)
+    assert type(model) is type(stock)
+    assert torch.equal(model(**batch).loss, stock(**batch).loss)
 
 
 @both
-def test_a_loss_that_is_no_cross_entropy_is_refused(fuse):
-    model = fuse(with_loss(lambda z, t: z.log_softmax(-1).mean()))
-    with pytest.raises(NotImplementedError, match="Leave this model unfused"):
-        model(**make_batch())
-
-
-def test_a_classifier_has_no_head_to_fuse_but_a_loss():
-    stock = make_model("bert", auto="AutoModelForTokenClassification", num_labels=7)
-    model, batch = copy.deepcopy(stock), make_batch()
-    with pytest.raises(NotImplementedError, match=r"as wide as its vocabulary\. Use fuse_loss"):
-        fuse_lm_head(model)
-    assert type(model) is type(stock)
-    batch["labels"] %= 7
-    assert_same_step(fuse_loss, fuse_loss(model), stock, batch)
+def test_a_model_may_skip_its_loss_for_a_batch(fuse):
+    model = fuse(with_loss(lambda z, t: flat(z, t) if t.max() >= 0 else torch.zeros(())))
+    batch = make_batch()
+    assert model(**batch).loss > 0
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert model(batch["input_ids"], labels=torch.full((3, 9), -100)).loss == 0
 
 
 @both
 def test_bad_arguments_change_nothing(fuse):
     model = make_model("llama")
-    with pytest.raises(TypeError, match="needs a transformers model"):
-        fuse(nn.Linear(2, 2))
+    for other in (nn.Linear(2, 2), nn.ModuleList([model, make_model("llama")]), None):
+        with pytest.raises(TypeError, match="needs a transformers model"):
+            fuse(other)
     with pytest.raises(NotImplementedError, match="takes no labels"):
         fuse(model.model)
-    for options in ({"label_smoothing": 1.5}, {"z_loss": -1}, {"z_loss": float("nan")}):
-        with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
-            fuse(model, **options)
-    with pytest.raises(TypeError, match="label_smoothing must be a number"):
-        fuse(model, label_smoothing="0.1")
-    model.forward = functools.partial(model.forward)
-    with pytest.raises(NotImplementedError, match=r"already wrapped\. Fuse it first"):
-        fuse(model)
-    assert type(model) is transformers.LlamaForCausalLM
-    assert type(model.lm_head) is nn.Linear
+    values = [{"label_smoothing": 1.5}, {"z_loss": -1}, {"z_loss": float("nan")}]
+    types = [{"label_smoothing": "0.1"}]
+    if fuse is fuse_lm_head:
+        values += [{"chunk_size": 0}]
+        types += [{"metrics": 1}, {"chunk_size": 2.0}, {"logits_dtype": "float32"}]
+    for error, cases in ((ValueError, values), (TypeError, types)):
+        for options in cases:
+            with pytest.raises(error, match=f"{next(iter(options))} must be"):
+                fuse(model, **options)
+    assert_unfused(model)
 
 
 def bypasses(caught):
@@ -417,6 +352,24 @@ def test_a_trainer_that_takes_the_labels_away_is_reported_once(tmp_path, fuse):
     assert f"pass label_smoothing to {fuse.__name__}" in message
 
 
+@both
+@pytest.mark.parametrize("way", ["own loss", "no labels", "backbone"])
+def test_a_caller_that_trains_on_a_loss_of_its_own_is_reported(fuse, way):
+    model, batch = fuse(make_model("llama"), label_smoothing=0.1), make_batch()
+    if way == "own loss":
+        model(**batch).loss.backward()
+        states, cause = (
+            model(**batch, output_hidden_states=True).hidden_states[-1],
+            "not start from",
+        )
+    elif way == "no labels":  # in evaluation mode, as from_pretrained leaves it
+        states, cause = model.eval()(batch["input_ids"]).logits, "without labels"
+    else:
+        states, cause = model.eval().model(batch["input_ids"])[0], r"trl\.patch_trl\(\)"
+    with pytest.warns(UserWarning, match=f"has no effect .*{cause}"):
+        states.square().mean().backward()
+
+
 def test_training_in_evaluation_mode_is_reported():
     loss = fuse_lm_head(make_model("llama").eval())(**make_batch()).loss
     with pytest.warns(UserWarning, match=r"evaluation mode\. Call model\.train"):
@@ -431,7 +384,6 @@ def test_a_compiled_model_without_labels_is_reported():
 
 
 @both
-@pytest.mark.filterwarnings("error:fuse_")
 def test_other_passes_beside_the_fused_one_are_not_reported(fuse):
     model, batch = fuse(make_model("llama")), make_batch()
     model(batch["input_ids"])  # with no backward, this is no training

@@ -14,9 +14,11 @@ from torch.testing import assert_close
 import fused_ce
 from fused_ce._bench import report
 from fused_ce._kernels import tuning
+from fused_ce.integrations.transformers import unfuse
 
 from ..support import cuda_host
 from ..support.backends import operators_run
+from ..support.trainers import assert_unfused
 
 RELEASES = [path.parent for path in Path(__file__).parent.glob("*/results.pt")]
 
@@ -87,6 +89,21 @@ def test_a_fused_model(path):
     assert "cpu_forward" in " ".join(ran)
     learner = [p for p in model.parameters() if p.requires_grad][-1]
     assert_step(release, name, output.loss, learner)
+    again = pickle.loads(pickle.dumps(model))
+    assert_close(again(input_ids=target.clamp(min=0), labels=target).loss, output.loss)
+    assert ("label_smoothing" in repr(again)) == (name != "model_masked")
+    assert_unfused(unfuse(model))
+
+
+def test_the_private_names_that_a_fused_model_held():
+    """In a process that has not imported fused_ce. No stored model here holds the loss's class."""
+    program = r"""
+import pickle, torch
+for name in "_tracing CrossEntropyLoss", "_deferred DeferringLinear", "_bypass BypassWatch":
+    module, member = name.split()
+    assert callable(pickle.loads(f"cfused_ce.integrations.{module}\n{member}\n.".encode()))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @stored("patched.pt")

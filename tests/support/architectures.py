@@ -5,11 +5,14 @@
     python -m tests.support.architectures BertForMaskedLM    # runs these again
 
 Each is built with random weights from its default config, made tiny, in a process of its own.
+A result that equals stock's is "equal" for fuse_loss. For fuse_lm_head it is "skipped" if no logits
+were computed, and "fell back" if they were.
 """
 
 import argparse
 import collections
 import copy
+import functools
 import inspect
 import json
 import multiprocessing
@@ -27,8 +30,8 @@ from fused_ce.integrations.transformers import fuse_lm_head, fuse_loss
 from .trainers import enliven, fusion_of
 
 TASKS = ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT")
-FUNCTIONS = {"fuse_loss": fuse_loss, "fuse_lm_head": fuse_lm_head}
-FAILURES = ("wrong", "crashed", "unfused", "ill-advised")
+FUNCTIONS = {"fuse_loss": fuse_loss, "fuse_lm_head": functools.partial(fuse_lm_head, metrics=True)}
+FAILURES = ("wrong", "crashed", "unfused")
 VOCABULARY, BATCH, LENGTH = 131, 2, 8
 MAX_PARAMETERS, MAX_BYTES, MAX_SECONDS = 30e6, 6 << 30, 60
 
@@ -286,6 +289,20 @@ def difference(model, output, stock, expected):
     return None
 
 
+def difference_in_metrics(output, expected, labels):
+    """They must be those of the stock logits, at each label's own position or at the one before."""
+    logits, predicted = expected.get("logits"), output.prediction >= 0
+    if output.log_prob.shape != labels.shape or not predicted.any():
+        return "the metrics describe no label"
+    if logits is None or logits.shape[:-1] != labels.shape:
+        return None
+    for log_probs in (logits.log_softmax(-1), logits.log_softmax(-1).roll(1, 1)):
+        stock = log_probs.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
+        if output.log_prob[predicted].allclose(stock[predicted], 1e-4, 1e-5):
+            return None
+    return "the metrics differ"
+
+
 def compare(name):
     """Each function's verdict, with its reason."""
     try:
@@ -297,7 +314,8 @@ def compare(name):
     for function, fuse in FUNCTIONS.items():
         try:
             model = fuse(copy.deepcopy(original))
-            with fusion_of() as fusion:
+            with fusion_of() as fusion, warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
                 output = step(model, batch)
         except Exception as error:
             refused = isinstance(error, NotImplementedError) and f"cannot fuse {name}" in str(error)
@@ -306,15 +324,18 @@ def compare(name):
         logits, reason = output.get("logits"), difference(model, output, stock, expected)
         if function == "fuse_loss" and "logits" in expected and not logits.equal(expected.logits):
             reason = "the logits differ"
-        if reason:
-            verdicts[function] = ("wrong", reason)
+        told = [str(each.message) for each in caught if str(each.message).startswith(function)]
+        causes = [message for message in told if "computes the logits" in message]
+        if function == "fuse_lm_head":
+            reason = reason or difference_in_metrics(output, expected, batch["labels"])
+        if reason or told != causes:
+            verdicts[function] = ("wrong", reason or " ".join(told))
+        elif causes:
+            verdicts[function] = ("fell back", causes[0])
         elif fusion != [function] or (function == "fuse_lm_head" and logits is not None):
             verdicts[function] = ("unfused", f"what ran was {fusion}")
         else:
-            verdicts[function] = ("equal", "")
-    verdict, reason = verdicts["fuse_lm_head"]
-    if verdict == "refused" and ("fuse_loss" in reason) != (verdicts["fuse_loss"][0] == "equal"):
-        verdicts["fuse_lm_head"] = ("ill-advised", reason)
+            verdicts[function] = ("equal" if function == "fuse_loss" else "skipped", "")
     return verdicts
 
 

@@ -1,8 +1,11 @@
 """Tiny transformers models, and ways to compare a fused one with stock."""
 
 import contextlib
+import pickle
+import warnings
 
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 from .backends import operators_run
@@ -59,6 +62,31 @@ def make_batch(rows=3, device="cpu"):
     return {"input_ids": tokens, "labels": labels}
 
 
+def make_trainer(model, folder, **changes):
+    import transformers
+
+    torch.manual_seed(0)
+    batch = make_batch(24)
+    data = [{name: rows[i] for name, rows in batch.items()} for i in range(24)]
+    settings = transformers.TrainingArguments(
+        folder, per_device_train_batch_size=2, gradient_accumulation_steps=3, max_steps=4,
+        optim="sgd", learning_rate=0.5, logging_steps=1, save_strategy="no", report_to=[],
+        use_cpu=True, disable_tqdm=True, **changes,
+    )  # fmt: skip
+    return transformers.Trainer(model, settings, train_dataset=data, eval_dataset=data)
+
+
+def with_loss(loss, kind="phi"):
+    """A model whose loss is `loss(logits, labels)`."""
+    model = make_model(kind)
+    model.loss_function = lambda logits, labels, **_: loss(logits, labels)
+    return model
+
+
+def flat(logits, labels, **options):
+    return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), **options)
+
+
 @contextlib.contextmanager
 def fusion_of():
     """Collects which fusion the operators show: ["fuse_lm_head"], ["fuse_loss"] or nothing."""
@@ -87,3 +115,44 @@ def assert_same_step(fuse, model, stock, batch, **extra):
     assert_close(output.loss, expected.loss)
     assert_close(output.logits, None if fusion == ["fuse_lm_head"] else expected.logits)
     assert_same_gradients(model, stock)
+
+
+def assert_falls_back(model, stock, batch, cause):
+    """Proves that a fused head gives the stock step by the fused loss, and says so once."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            outputs = []
+            for each in (stock, model):
+                torch.manual_seed(0)
+                with fusion_of() as fusion:
+                    outputs.append(each(**batch))
+                    outputs[-1].loss.backward()
+            assert_close(*[(output.loss, output.logits) for output in outputs])
+            assert_same_gradients(model, stock)
+    assert fusion == ["fuse_loss"]
+    (told,) = [str(each.message) for each in caught if str(each.message).startswith("fuse_")]
+    assert cause in told and "holds the logits and their gradient" in told, told
+
+
+def assert_unfused(model):
+    assert b"fused_ce" not in pickle.dumps([vars(module) for module in model.modules()]).replace(
+        b"fused_ce.integrations.transformers._loss",
+        b"",  # the user's own hook may stay
+    )
+    assert "fuse" not in repr(model)
+
+
+def assert_metrics(output, logits, labels, **tolerance):
+    """`logits` are stock's for the last labels. A causal model has none for the first."""
+    missing = labels.shape[1] - logits.shape[1]
+    log_probs = F.pad(logits.detach().float(), (0, 0, missing, 0)).log_softmax(-1)
+    kept = (labels >= 0) & (torch.arange(labels.shape[1]) >= missing)
+    expected = {
+        "prediction": torch.where(kept, log_probs.argmax(-1), -1),
+        "log_prob": log_probs.gather(-1, labels.clamp(min=0)[..., None])[..., 0] * kept,
+        "entropy": -(log_probs.exp() * log_probs).sum(-1) * kept,
+    }
+    found = {name: output[name] for name in expected}
+    assert_close(found, expected, **tolerance or {"rtol": 1e-4, "atol": 1e-5})
+    assert not any(value.requires_grad for value in found.values())

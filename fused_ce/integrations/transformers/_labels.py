@@ -3,48 +3,130 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ._step import Step, bind_loss
+from ._arguments import bind_loss, instances, name_of, replaced
+from ._step import Step
+
+# An entry's origin is its label's flat index plus this, so that padding is no label's origin.
+FIRST_ORIGIN = 1 << 40
+
+# Operations that move their first argument's entries about. They move the origins alike.
+_MOVES = (
+    "T", "__getitem__", "cat", "chunk", "clone", "concat", "contiguous", "empty_like", "expand",
+    "flatten", "flip", "full_like", "gather", "index_select", "mT", "masked_select", "movedim",
+    "narrow", "new_empty", "new_full", "new_zeros", "pad", "permute", "ravel", "repeat",
+    "repeat_interleave", "reshape", "reshape_as", "roll", "select", "split", "squeeze", "stack",
+    "t", "tensor_split", "transpose", "unbind", "unflatten", "unsqueeze", "view", "view_as",
+    "zeros_like",
+)  # fmt: skip
+# Operations that leave each entry where it is.
+_ENTRYWISE = (
+    "__mod__", "abs", "add", "add_", "clamp", "clamp_", "clamp_max", "clamp_min", "cpu", "cuda",
+    "data", "detach", "fill_", "int", "long", "masked_fill", "masked_fill_", "remainder", "sub",
+    "to", "type", "type_as", "where",
+)  # fmt: skip
+# Operations that take only a dtype, a device or a shape from their second argument.
+_LIKE = ("expand_as", "reshape_as", "to", "type_as", "view_as")
+# Operations whose result a model goes on to assign to, as for its decoder's inputs. The compiler
+# hides that from a subclass, and then fails to carry the subclass across a graph break.
+_TO_ASSIGN_TO = (
+    "clone",
+    "empty_like",
+    "full_like",
+    "new_empty",
+    "new_full",
+    "new_zeros",
+    "zeros_like",
+)
 
 
 class Labels(Tensor):
-    """The labels, or integers made from them. Every other result is a plain tensor.
+    """The labels, or targets made from them. Every other result is a plain tensor.
 
     A `TorchFunctionMode` would find the loss too, but would slow every operation of the model.
     """
 
     step: Step
     plain: Tensor
+    # Which of the caller's labels each entry stands for. None if unknown, or not needed.
+    origins: Tensor | None
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        found: list[Labels] = []
-        args = _unmarked(args, found)
-        kwargs = {name: _unmarked(value, found) for name, value in (kwargs or {}).items()}
-        step = found[0].step
-        if function.__name__ == "cross_entropy":
+        name, kwargs = name_of(function), kwargs or {}
+        first = instances(Labels, (args, kwargs))[0]
+        step = first.step
+        follows_nll = name == "nll_loss" and step.fusion.settings.function == "fuse_lm_head"
+        if name == "cross_entropy" or follows_nll:
             logits, target, options = bind_loss(*args, **kwargs)
-            return step.cross_entropy(logits, target, **options)
-        return mark(function(*args, **kwargs), step)
+            if isinstance(target, Labels):
+                loss = step.nll_loss if follows_nll else step.cross_entropy
+                return loss(logits, target.plain, target.origins, **options)
+        result = function(*unmarked(args), **unmarked(kwargs))
+        origins = _follow(name, function, args, kwargs) if step.wants_metrics else None
+        if name in _LIKE and args[0] is not first:
+            return result
+        if name in _TO_ASSIGN_TO and torch.compiler.is_compiling():
+            return result
+        # Probabilities are labels too, but only until they are computed with.
+        probabilities = first.plain.is_floating_point() and (name in _MOVES or name in _LIKE)
+        return _mark_results(result, step, origins, probabilities)
 
 
-def mark(value: Any, step: Step) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)([mark(item, step) for item in value])
-    if type(value) is not Tensor or value.dtype not in (torch.int64, torch.int32, torch.uint8):
+def unmarked(value: Any) -> Any:
+    return replaced(Labels, lambda labels: labels.plain, value)
+
+
+def _follow(name: str, function: Any, args: Any, kwargs: Any) -> Any:
+    """The origins of an operation's result, or None if they cannot be told."""
+    if not args or any(each.origins is None for each in instances(Labels, (args, kwargs))):
+        return None
+    if name == "__setitem__" and isinstance(args[0], Labels) and isinstance(args[2], Labels):
+        written: Any = args[0].origins
+        written[unmarked(args[1])] = args[2].origins
+    elif name in _MOVES and instances(Labels, args[0]):
+        origins = replaced(Labels, lambda labels: labels.origins, args[0])
+        return function(origins, *unmarked(args[1:]), **unmarked(kwargs))
+    elif name in _ENTRYWISE:
+        return instances(Labels, (args, kwargs))[0].origins
+    return None
+
+
+def _mark_results(result: Any, step: Step, origins: Any, probabilities: bool) -> Any:
+    if type(result) in (tuple, list):
+        parts = [None] * len(result) if type(origins) is not type(result) else origins
+        pairs = zip(result, parts, strict=True)
+        return type(result)(
+            [_mark_results(item, step, part, probabilities) for item, part in pairs]
+        )
+    if type(result) is not Tensor:
+        return result
+    if not probabilities and result.dtype not in (torch.int64, torch.int32, torch.uint8):
+        return result
+    known = origins is not None and origins.shape == result.shape
+    return _mark(result, step, origins.to(result.device) if known else None)
+
+
+def _mark(value: Any, step: Step, origins: Tensor | None) -> Any:
+    if type(value) is not Tensor:
         return value
     labels = value.as_subclass(Labels)
-    labels.step, labels.plain = step, value
+    labels.step, labels.plain, labels.origins = step, value, origins
     return labels
 
 
-def _unmarked(value: Any, found: list[Labels]) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)([_unmarked(item, found) for item in value])
-    if not isinstance(value, Labels):
-        return value
-    found.append(value)
-    return value.plain
+def mark_labels(step: Step, labels: Any, shift_labels: Any) -> tuple[Any, Any]:
+    """A call's `labels` and `shift_labels`, to be followed."""
+    origins = shifted = None
+    if step.wants_metrics:
+        origins = torch.arange(labels.numel(), device=labels.device).view(labels.shape)
+        origins = origins + FIRST_ORIGIN
+        if isinstance(shift_labels, Tensor) and shift_labels.numel() == labels.numel():
+            # An entry that is not the next label, as at the end of a shard, stands for none.
+            following = shift_labels.reshape(labels.shape)[..., :-1] == labels[..., 1:]
+            shifted = F.pad(origins[..., 1:] * following, (0, 1)).view(shift_labels.shape)
+    return _mark(labels, step, origins), _mark(shift_labels, step, shifted)

@@ -1,395 +1,418 @@
-"""Stands in for a model's logits, and follows what the model does to them up to its loss."""
+"""Stands in for a model's logits up to its loss, and computes them if anything else needs them.
 
-import dataclasses
+A stand-in knows its logits in two ways. Its form is what the linear loss takes. Its tape holds the
+head's product and the operations since, as the model called them. Replaying the tape gives the
+tensors that the stock model would have had, with the same rounding, views and changes in place.
+"""
+
+import contextlib
 import math
-from typing import Any, NamedTuple, NoReturn
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..._compat import replace
+from ..._compat import (
+    VIEW_BASE,
+    is_called_by_compiler,
+    replace,
+    root_of,
+    saved_tensor_hooks,
+    version_of,
+)
 from ..._device import is_autocast
-from ..._linear.cross_entropy import linear_cross_entropy
-from ._step import KEEP_LOGITS, LEAVE_UNFUSED, Step, bind_loss
+from . import _sharding
+from ._arguments import LOSSES, bind_loss, instances, name_of, replaced
+from ._form import CASTS, IN_PLACE, VIEWS, Form, evaluate, follow, linear_loss, shape_of
+from ._labels import Labels, unmarked
 
-_EVERYTHING = slice(None)
-_ARITHMETIC = ("add", "sub", "mul", "div", "tanh")
-_OTHERS = ("reshape", "flatten", "transpose", "permute", "squeeze", "unsqueeze", "log_softmax")
+if TYPE_CHECKING:
+    from ._head import HeadStep
 
-
-def product_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype in which a matrix product would take this tensor, here and now."""
-    if is_autocast(tensor.device) and tensor.dtype != torch.float64:
-        return torch.get_autocast_dtype(tensor.device.type)
-    return tensor.dtype
-
-
-class _Writes:
-    """Counts in-place changes. Logits that would share memory share one of these."""
-
-    def __init__(self) -> None:
-        self.count = 0
+PLAIN_TYPES = (Tensor, nn.Parameter, nn.Buffer)  # the last is a type only to the compiler
+# What the logits' shape, dtype and device can answer.
+_METADATA = (
+    "__len__", "device", "dim", "dtype", "element_size", "is_complex", "is_cpu", "is_cuda",
+    "is_floating_point", "is_meta", "is_nested", "is_quantized", "is_sparse", "layout", "ndim",
+    "ndimension", "numel", "shape", "size",
+)  # fmt: skip
 
 
-class _Form(NamedTuple):
-    """The logits are `scale * product`, or `cap * tanh(scale * product)`."""
+class _Slot:
+    """One tensor of logits: its form, until it has a value."""
 
-    gemm_dtype: torch.dtype
-    dtype: torch.dtype
-    device: torch.device
-    writes: _Writes
-    writes_seen: int = 0
-    scale: float = 1.0
-    cap: float | None = None
-    class_dim: int = -1  # counted from the end; `hidden` has its features there
-    normalized: bool = False  # a log_softmax came last
+    def __init__(self, form: Form | None, blank: Tensor, value: Tensor | None = None) -> None:
+        self.form, self.blank, self.value = form, blank, value
+        self.has_views = False
+        self.version = 0  # of the value, when autograd last learnt of it
 
 
-@dataclasses.dataclass(eq=False, repr=False)
-class LazyLogits:
-    """`linear(hidden, weight, bias)`, not yet computed. What cannot be followed is refused.
+class _Entry(NamedTuple):
+    function: Any
+    args: Any  # with slots for logits, and copies of the other tensors
+    kwargs: Any
+    autocast: torch.dtype | None
+    result: _Slot
 
-    An operation on positions goes to `hidden`, and one on classes to `weight` and `bias`. This is
-    a dataclass so that FSDP finds those tensors in a unit's output, and hooks their backward.
-    """
 
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    form: _Form
-    step: Step
+class _Tape:
+    """The operations behind the stand-ins that come from one product, or from a sum of several."""
 
-    @staticmethod
-    def of(hidden: Tensor, weight: Tensor, bias: Tensor | None, step: Step) -> "LazyLogits":
-        dtype = product_dtype(hidden)
-        return LazyLogits(hidden, weight, bias, _Form(dtype, dtype, hidden.device, _Writes()), step)
+    def __init__(self, step: "HeadStep", weight: Tensor) -> None:
+        self.step, self.device = step, weight.device
+        self.entries: list[_Entry] = []
+        self.weights = [(weight, _version(weight))]
+        self.saved_hooks = saved_tensor_hooks()
+        self.joined: _Tape | None = None
+        self.has_loss = False  # a cross-entropy has taken these logits
+        self.skipped = False  # it did without them, or could have
+        self.differentiated = False  # its gradient goes around them
 
-    def _refuse(self, operation: str) -> NoReturn:
-        # After its own log_softmax a model calls no cross-entropy that fuse_loss could find.
-        advice = LEAVE_UNFUSED if self.form.normalized else KEEP_LOGITS
-        self.step.refuse(f"it applies {operation} to its logits", advice)
+    def root(self) -> "_Tape":
+        return self if self.joined is None else self.joined.root()
 
-    def _check_current(self) -> None:
-        if self.form.writes_seen != self.form.writes.count:
-            self._refuse("an in-place change, through another view,")
+    def record(self, function: Any, args: Any, kwargs: Any, result: _Slot) -> None:
+        self.entries.append(_Entry(function, args, kwargs, _autocast_dtype(self.device), result))
 
-    def _view(self, hidden: Tensor, **changes: Any) -> "LazyLogits":
-        self._check_current()
-        return LazyLogits(hidden, self.weight, self.bias, replace(self.form, **changes), self.step)
+    def absorb(self, other: "_Tape") -> None:
+        if other is not self:
+            self.entries, self.weights = self.entries + other.entries, self.weights + other.weights
+            self.has_loss, self.skipped = (
+                self.has_loss or other.has_loss,
+                self.skipped or other.skipped,
+            )
+            self.differentiated = self.differentiated or other.differentiated
+            other.entries, other.weights, other.joined = [], [], self
 
-    def _copy(self, **changes: Any) -> "LazyLogits":
-        if self.form.normalized:
-            self._refuse("arithmetic after log_softmax")
-        return self._view(self.hidden, writes=_Writes(), writes_seen=0, **changes)
+    def check_weights(self) -> None:
+        if any(_version(weight) != version for weight, version in self.weights):
+            raise RuntimeError(
+                f"the weight of the head of {self.step.fusion.model_name} has been modified by an "
+                "inplace operation while its logits were still in use. Change it before forward, "
+                "or after backward"
+            )
 
-    def _become(self, other: "LazyLogits") -> "LazyLogits":
-        writes = self.form.writes
-        writes.count += 1
-        self.hidden, self.weight, self.bias = other.hidden, other.weight, other.bias
-        self.form = replace(other.form, writes=writes, writes_seen=writes.count, dtype=self.dtype)
-        return self
+    def replay(self) -> None:
+        """Computes the logits, as and where the head would have."""
+        self.check_weights()
+        _sharding.gather(self.step)
+        entries, self.entries, self.weights = self.entries, [], []
+        with self._as_at_the_head():
+            while entries:  # each entry is dropped in turn, and with it any logits that are done
+                function, args, kwargs, autocast, result = entries.pop(0)
+                args = replaced(_Slot, lambda slot: slot.value, args)
+                if autocast == _autocast_dtype(self.device):
+                    value = function(*args, **kwargs)
+                else:
+                    with torch.autocast(self.device.type, autocast, autocast is not None):
+                        value = function(*args, **kwargs)
+                if result.value is None:  # or else this changed it in place
+                    result.form, result.value = None, value
+                result.version = _version(result.value)
 
-    def _need_classes_last(self, operation: str) -> None:
-        if self.form.class_dim != -1:
-            self._refuse(f"{operation} after moving the classes")
+    def _as_at_the_head(self) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.set_grad_enabled(self.step.grad_enabled)
+        stack = contextlib.ExitStack()
+        if torch.is_inference_mode_enabled() and self.step.grad_enabled:
+            stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(self.step.grad_enabled))
+        # A checkpoint would expect this work at the same point of its replay, where it may not be.
+        if saved_tensor_hooks() != self.step.saved_hooks:
+            hooks = self.step.saved_hooks or (Tensor.detach, lambda tensor: tensor)
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
+        return stack
 
-    def _need_linear(self, operation: str) -> None:
-        self._need_classes_last(operation)
-        if self.form.cap is not None:
-            self._refuse(f"{operation} after a tanh")
+    def enters_checkpoint(self) -> bool:
+        hooks = saved_tensor_hooks()
+        return hooks is not None and hooks not in (self.saved_hooks, self.step.saved_hooks)
 
-    # What a tensor would say of itself.
 
-    @property
-    def shape(self) -> torch.Size:
-        sizes = list(self.hidden.shape)
-        sizes[self.form.class_dim] = self.weight.shape[0]
-        return torch.Size(sizes)
+def _version(tensor: Tensor) -> int:
+    return 0 if torch.compiler.is_compiling() or tensor.is_inference() else version_of(tensor)
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.form.dtype
 
-    @property
-    def device(self) -> torch.device:
-        return self.form.device
+def _autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if is_autocast(device) else None
 
-    @property
-    def ndim(self) -> int:
-        return self.hidden.dim()
 
-    def dim(self) -> int:
-        return self.ndim
+class LazyLogits(Tensor):
+    """A tensor to all who ask, whose own data is one NaN. Every operation comes through here."""
 
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
-
-    def is_contiguous(self) -> bool:
-        return True
-
-    # Dtypes, devices and positions.
-
-    def contiguous(self) -> "LazyLogits":
-        return self
-
-    def to(self, *args: Any, **kwargs: Any) -> "LazyLogits":
-        like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
-        if not like.is_floating_point():
-            self._refuse(f"a cast to {like.dtype}")
-        return self._view(self.hidden, dtype=like.dtype, device=like.device)
-
-    def reshape(self, *shape: Any) -> "LazyLogits":
-        self._need_classes_last("a reshape")
-        if isinstance(shape[0], torch.dtype):
-            self._refuse("a view as another dtype")
-        *positions, classes = shape[0] if isinstance(shape[0], (tuple, list)) else shape
-        if classes == -1 and math.prod(positions) == math.prod(self.shape[:-1]):
-            classes = self.shape[-1]
-        if classes != self.shape[-1]:
-            self._refuse("a reshape that splits or joins the classes")
-        return self._view(self.hidden.reshape(*positions, self.hidden.shape[-1]))
-
-    view = reshape
-
-    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> "LazyLogits":
-        shape = self.shape
-        return self.reshape(*shape[:start_dim], -1, *shape[end_dim % self.ndim + 1 :])
-
-    def unsqueeze(self, dim: int) -> "LazyLogits":
-        dim %= self.ndim + 1
-        return self.reshape(*self.shape[:dim], 1, *self.shape[dim:])
-
-    def squeeze(self, dim: int | None = None) -> "LazyLogits":
-        dims = range(self.ndim) if dim is None else [dim % self.ndim]
-        return self.reshape([n for i, n in enumerate(self.shape) if n != 1 or i not in dims])
-
-    def permute(self, *dims: Any) -> "LazyLogits":
-        order = [d % self.ndim for d in (dims[0] if isinstance(dims[0], (tuple, list)) else dims)]
-        class_dim = order.index(self.form.class_dim % self.ndim) - self.ndim
-        return self._view(self.hidden.permute(order), class_dim=class_dim)
-
-    def transpose(self, dim0: int, dim1: int) -> "LazyLogits":
-        order = list(range(self.ndim))
-        order[dim0], order[dim1] = order[dim1], order[dim0]
-        return self.permute(order)
-
-    def _split_index(self, index: Any) -> tuple[list[Any], Any]:
-        """The part of an index that picks positions, and the part that picks classes."""
-        self._need_classes_last("indexing")
-        parts = list(index) if isinstance(index, tuple) else [index]
-        if not any(part is ... for part in parts):
-            parts.append(...)
-        spare = self.ndim - sum(_dims_taken(part) for part in parts)
-        explicit: list[Any] = []
-        for part in parts:
-            explicit.extend([_EVERYTHING] * spare if part is ... else [part])
-        if _dims_taken(explicit[-1]) != 1:
-            self._refuse("an index that mixes positions and classes")
-        return explicit[:-1], explicit[-1]
-
-    def __getitem__(self, index: Any) -> "LazyLogits":
-        positions, classes = self._split_index(index)
-        result = self._view(self.hidden[(*positions, _EVERYTHING)])
-        if not _takes_everything(classes):
-            if not isinstance(classes, slice) or self.form.normalized:
-                self._refuse("an index that picks classes")
-            result.weight = self.weight[classes]
-            result.bias = None if self.bias is None else self.bias[classes]
-        return result
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        """Some models rule classes out by giving them a very low logit."""
-        self._need_linear("an assignment")
-        positions, classes = self._split_index(index)
-        whole = all(_takes_everything(part) for part in positions)
-        if not whole or not isinstance(value, (int, float)) or self.form.scale != 1.0:
-            self._refuse("an assignment other than one number to whole classes")
-        result = self._copy()
-        result.weight, result.bias = self.weight.clone(), self._bias_or_zeros().clone()
-        result.weight[classes] = 0.0
-        lowest = max(torch.finfo(result.bias.dtype).min, torch.finfo(self.form.gemm_dtype).min)
-        result.bias[classes] = max(value, lowest)
-        self._become(result)
-
-    # Arithmetic.
-
-    def _bias_or_zeros(self) -> Tensor:
-        return self.weight.new_zeros(self.weight.shape[0]) if self.bias is None else self.bias
-
-    def _with_operand(self, other: Tensor) -> tuple["LazyLogits", Tensor]:
-        """A copy in the dtype of the result, and the operand as a vector."""
-        if other.dim() > self.ndim or any(size != 1 for size in other.shape[:-1]):
-            self._refuse("arithmetic that differs between positions")
-        dtype = torch.promote_types(self.dtype, other.dtype) if other.dim() else self.dtype
-        return self._copy(dtype=dtype), other.reshape(-1).to(self.weight.device)
-
-    def mul(self, factor: Any) -> "LazyLogits":
-        if isinstance(factor, Tensor):  # learned, for all classes or for each
-            self._need_linear("a tensor factor")
-            result, factor = self._with_operand(factor)
-            if factor.shape[0] == 1:
-                result.hidden = self.hidden * factor[0]
-            else:
-                result.weight = (self.weight * factor[:, None]).to(self.weight.dtype)
-            result.bias = None if self.bias is None else self.bias * factor
-            return result
-        if not isinstance(factor, (int, float)) or factor <= 0:
-            self._refuse("a factor that is not positive")
-        if self.form.cap is None:
-            return self._copy(scale=self.form.scale * factor)
-        return self._copy(cap=self.form.cap * factor)
-
-    def div(self, divisor: Any) -> "LazyLogits":
-        return self.mul(1 / divisor)
-
-    def tanh(self) -> "LazyLogits":
-        if self.form.cap is not None:
-            self._refuse("a second tanh")
-        return self._copy(cap=1.0)
-
-    def add(self, other: Any) -> "LazyLogits":
-        self._need_linear("a sum")
-        if isinstance(other, LazyLogits):
-            return self._widened(other)
-        if isinstance(other, Tensor):
-            result, other = self._with_operand(other)
-        else:
-            result = self._copy()
-        result.bias = self._bias_or_zeros() + other / self.form.scale
-        return result
-
-    def sub(self, other: Any) -> "LazyLogits":
-        return self.add(-other)
-
-    def _widened(self, other: "LazyLogits") -> "LazyLogits":
-        """The sum of two linear layers, such as a head and its LoRA, is one wider layer."""
-        if other.hidden.shape[-1] > self.hidden.shape[-1]:
-            return other.add(self)  # the wider one sets the dtype of the product
-        other._need_linear("a sum")
-        if other.shape != self.shape:
-            self._refuse("a sum that broadcasts")
-        other, ratio = other._copy(), other.form.scale / self.form.scale
-        result = self._copy(dtype=torch.promote_types(self.dtype, other.dtype))
-        result.hidden = torch.cat([self.hidden, (other.hidden * ratio).to(self.hidden)], -1)
-        result.weight = torch.cat([self.weight, other.weight.to(self.weight)], -1)
-        if other.bias is not None:
-            result.bias = self._bias_or_zeros() + other.bias.to(self.weight.device) * ratio
-        return result
-
-    __mul__ = __rmul__ = mul
-    __add__ = __radd__ = add
-    __truediv__ = div
-    __sub__ = sub
-
-    def mul_(self, factor: Any) -> "LazyLogits":
-        return self._become(self.mul(factor))
-
-    def div_(self, divisor: Any) -> "LazyLogits":
-        return self._become(self.div(divisor))
-
-    def add_(self, other: Any) -> "LazyLogits":
-        return self._become(self.add(other))
-
-    def sub_(self, other: Any) -> "LazyLogits":
-        return self._become(self.sub(other))
-
-    __imul__, __itruediv__, __iadd__, __isub__ = mul_, div_, add_, sub_
-
-    # The loss.
-
-    def log_softmax(self, dim: int | None = None, dtype: Any = None, **_: Any) -> "LazyLogits":
-        result = self._copy(normalized=True, dtype=dtype or self.dtype)
-        if dim is None or (dim - self.form.class_dim) % self.ndim:
-            result._refuse("log_softmax over another dimension than the classes")
-        return result
-
-    def cross_entropy(self, target: Tensor, dim: int, **options: Any) -> Tensor:
-        self._check_current()
-        if (dim - self.form.class_dim) % self.ndim:
-            self._refuse("a cross-entropy over another dimension than the classes")
-        if target.is_floating_point():
-            self._refuse("a cross-entropy with probability targets")
-        form, weight = self.form, self.weight
-        hidden, target = self.hidden.movedim(dim, -1), target.to(weight.device)
-        bias = None if self.bias is None else self.bias.to(weight.dtype)
-        widened = is_autocast(weight.device) and form.dtype != torch.float64
-        options = {
-            "out_dtype": torch.float32 if widened else form.dtype,
-            **self.step.merge(options),
-        }
-        options.update(logit_scale=form.scale * (form.cap or 1.0), softcap=form.cap)
-        if options.get("weight") is not None:
-            options["weight"] = options["weight"].to(weight.device)
-        self.step.reach()
-        if product_dtype(hidden) == product_dtype(weight) == form.gemm_dtype:
-            loss = linear_cross_entropy(hidden, weight, target, linear_bias=bias, **options)
-        else:  # autocast has changed since the head, or a hook has cast the head's output
-            hidden, weight = hidden.to(form.gemm_dtype), weight.to(form.gemm_dtype)
-            bias = None if bias is None else bias.to(form.gemm_dtype)
-            with torch.autocast(weight.device.type, enabled=False):
-                loss = linear_cross_entropy(hidden, weight, target, linear_bias=bias, **options)
-        return loss.to(form.device)
+    slot: _Slot
+    tape: _Tape
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = function.__name__, kwargs or {}
-        self = _first_in([args, kwargs])
-        if name in ("cross_entropy", "nll_loss"):
+        name, kwargs = name_of(function), kwargs or {}
+        found = instances(LazyLogits, (args, kwargs))
+        first = found[0]
+        if is_called_by_compiler():  # its guards read the tensor as it really is
+            with _as_plain_tensor(first):
+                return function(*args, **kwargs)
+        if name in _METADATA:
+            slot = first.slot
+            return function(slot.blank if slot.value is None else slot.value, *args[1:], **kwargs)
+        if name in LOSSES:
             logits, target, options = bind_loss(*args, **kwargs)
-            if logits is self and self.form.normalized == (name == "nll_loss"):
-                return self.cross_entropy(target, min(1, self.ndim - 1), **options)
-        elif name in ("add", "mul") and not kwargs and args[1] is self:
-            return getattr(self, name)(args[0])
-        elif args and args[0] is self and (name in _OTHERS or (name in _ARITHMETIC and not kwargs)):
-            return getattr(self, name)(*args[1:], **kwargs)
-        self._refuse(name)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "float":  # as a method, it would hide the type in this class's annotations
-            return lambda: self.to(torch.float32)
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        self._refuse(f".{name}")
-
-    def _refuse_operator(self, *operands: Any) -> NoReturn:
-        self._refuse("arithmetic other than scaling and a bias")
-
-    __rsub__ = __rtruediv__ = __neg__ = __abs__ = __pow__ = __matmul__ = _refuse_operator
-    __lt__ = __le__ = __gt__ = __ge__ = _refuse_operator
-    __iter__ = None  # a ModelOutput tries to iterate over its only field
+            if logits is first and len(found) == 1:
+                loss = skipping_loss(name, logits, target, min(1, logits.dim() - 1), options)
+                return function(*_values(args), **_values(kwargs)) if loss is None else loss
+        elif all(each.slot.form is not None for each in found):
+            result = _without_logits(name, function, found, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        return _with_logits(name, function, found, args, kwargs)
 
 
-# Older versions of FSDP look into a unit's output as a pytree.
-torch.export.register_dataclass(LazyLogits)
+def defer(
+    step: "HeadStep", hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> LazyLogits:
+    """Stands in for `linear(hidden, weight, bias)`, which computes in `dtype`."""
+    tape = _Tape(step, weight)
+    logits = _stand_in(tape, Form(hidden, weight, bias, dtype, dtype, hidden.device))
+    tape.record(torch.ops.aten.linear, (hidden, weight, bias), {}, logits.slot)
+    return logits
 
 
-def _dims_taken(index: Any) -> int:
-    if index is None or index is ... or isinstance(index, bool):
-        return 0
-    return index.dim() if isinstance(index, Tensor) and index.dtype == torch.bool else 1
+def _stand_in(tape: _Tape, form: Form | None, value: Tensor | None = None) -> LazyLogits:
+    like: Any = value if form is None else form
+    blank = torch.full((), math.nan, dtype=like.dtype, device=like.device)
+    blank = blank.expand(like.shape if form is None else shape_of(form))
+    logits: Any
+    if torch.compiler.is_compiling():
+        logits = blank.as_subclass(LazyLogits)
+    else:
+        logits = blank.detach()
+        logits.__class__ = LazyLogits  # as_subclass would make a view, which cannot be linked
+        tape.step.stand_ins.append(weakref.ref(logits))
+    logits.slot, logits.tape = _Slot(form, blank, value), tape
+    _link(logits)
+    return logits
 
 
-def _takes_everything(index: Any) -> bool:
-    return isinstance(index, slice) and index.start is index.stop is index.step is None
+class _Link(torch.autograd.Function):
+    """Gives a stand-in the place of its logits in autograd's graph.
+
+    Only another autograd function uses this: it takes its inputs' nodes without asking them.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, form: Form | None, *sources: Any) -> Tensor:
+        ctx.form = form
+        ctx.mark_dirty(logits)
+        return logits
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.form is None:
+            return None, None, gradient
+        names, wanted = ("hidden", "weight", "bias"), ctx.needs_input_grad[2:]
+        again = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Aliases, so that a tied weight gets nothing by way of the hidden states.
+            pairs = zip(names, wanted, strict=True)
+            aliases = {name: getattr(ctx.form, name)[...] for name, needed in pairs if needed}
+            logits = evaluate(replace(ctx.form, **aliases))
+            found = torch.autograd.grad(
+                logits, list(aliases.values()), gradient, create_graph=again
+            )
+        gradients = dict(zip(aliases, found, strict=True))
+        return None, None, *(gradients.get(name) for name in names)
 
 
-def _first_in(value: Any) -> Any:
-    """The first stand-in within nested containers, or None."""
-    if isinstance(value, (dict, tuple, list)):
-        for item in value.values() if isinstance(value, dict) else value:
-            if (found := _first_in(item)) is not None:
-                return found
-    return value if isinstance(value, LazyLogits) else None
+def _link(logits: LazyLogits) -> None:
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return
+    form, value = logits.slot.form, logits.slot.value
+    sources = (value,) if form is None else (form.hidden, form.weight, form.bias)
+    logits.slot.version = 0 if value is None else _version(value)
+    with _as_plain_tensor(logits):
+        _Link.apply(logits, form, *sources)
 
 
-def without_logits(output: Any) -> Any:
-    """A model's output, with None in place of each stand-in."""
-    if _first_in(output) is None:
-        return output
-    if isinstance(output, dict):
-        return type(output)(**{name: without_logits(item) for name, item in output.items()})
-    if isinstance(output, (tuple, list)):
-        return type(output)([without_logits(item) for item in output])
-    return None
+@contextlib.contextmanager
+def _as_plain_tensor(logits: Tensor) -> Iterator[None]:
+    logits.__class__ = Tensor
+    try:
+        yield
+    finally:
+        logits.__class__ = LazyLogits
+
+
+def _fallback_reason(logits: LazyLogits) -> str | None:
+    tape = logits.tape.root()
+    if torch.is_grad_enabled() != tape.step.grad_enabled:
+        return "it uses them in an autograd function, or with gradients switched on or off"
+    if tape.enters_checkpoint():
+        return "it passes them into a checkpointed function"
+    return tape.step.compiler_cause if torch.compiler.is_compiling() else None
+
+
+def _without_logits(name: str, function: Any, found: list[Any], args: Any, kwargs: Any) -> Any:
+    """An operation's result, or NotImplemented if that takes the logits."""
+    logits = found[0]
+    slot, tape, form = logits.slot, logits.tape.root(), logits.slot.form
+    if name == VIEW_BASE:
+        return None
+    if name == "requires_grad":
+        operands = instances(Tensor, (form.hidden, form.weight, form.bias))
+        return tape.step.grad_enabled and any(tensor.requires_grad for tensor in operands)
+    if name == "is_contiguous" and len(args) == 1 and not kwargs and form.same_layout:
+        return form.hidden.is_contiguous()
+    if name == "register_hook" and _sharding.is_fsdp_hook(tape.step, args[1]):
+        recorded = [entry.args for entry in tape.entries]
+        return _sharding.register_fsdp_hook(args[1], instances(Tensor, (form, recorded)))
+    if name == "detach" and _sharding.is_zero_3_hook(tape.step):
+        return _record(tape, Tensor.view_as, (logits, logits), {}, form)
+
+    if name in ("add", "mul") and len(args) == 2 and args[0] is not logits:
+        operands = list(args[:1])
+    elif args and args[0] is logits and not instances(LazyLogits, kwargs):
+        operands = list(args[1:])
+    else:
+        return NotImplemented
+    operands, tensors = unmarked(operands), instances(Tensor, unmarked((args, kwargs)))
+    if any(type(tensor) not in (*PLAIN_TYPES, LazyLogits) for tensor in tensors):
+        return NotImplemented
+    if any(_fallback_reason(each) for each in found):
+        return NotImplemented
+    if name in IN_PLACE and slot.has_views:
+        return NotImplemented
+    for each in found:
+        each.tape.root().check_weights()
+    forms = [item.slot.form if isinstance(item, LazyLogits) else item for item in operands]
+    if instances(LazyLogits, forms):  # within an index
+        return NotImplemented
+    result = follow(name, function, form, forms, unmarked(kwargs))
+    if result is None:
+        return NotImplemented
+    if name in CASTS and (result.dtype, result.device) == (form.dtype, form.device):
+        copies = any(value is True for value in args[2:])  # `copy`, or `non_blocking` before it
+        return NotImplemented if copies else logits
+
+    for each in found:
+        tape.absorb(each.tape.root())
+    if name in IN_PLACE:
+        slot.form = replace(result, dtype=form.dtype)
+        tape.record(function, _snapshot(args), {}, slot)
+        _link(logits)
+        return None if name == "__setitem__" else logits
+    view = _record(tape, function, args, kwargs, result)
+    if name in VIEWS:
+        slot.has_views = view.slot.has_views = True
+    return view
+
+
+def _record(tape: _Tape, function: Any, args: Any, kwargs: Any, form: Form) -> LazyLogits:
+    result = _stand_in(tape, form)
+    tape.record(function, _snapshot(args), _snapshot(kwargs), result.slot)
+    return result
+
+
+def _snapshot(arguments: Any) -> Any:
+    """For the tape: a bias or an index may have changed by the time it is replayed."""
+    return replaced(
+        Tensor,
+        lambda tensor: tensor.slot if isinstance(tensor, LazyLogits) else tensor.clone(),
+        unmarked(arguments),
+    )
+
+
+def skipping_loss(
+    name: str, logits: LazyLogits, target: Any, dim: int, options: dict[str, Any]
+) -> Tensor | None:
+    """The cross-entropy from the hidden states. If that cannot be, None: use `value_of`."""
+    form, tape = logits.slot.form, logits.tape.root()
+    step, indices = tape.step, unmarked(target)
+    tape.has_loss = True
+    if not isinstance(target, Labels):
+        step.reached_other = True
+    if form is None:
+        return None
+    positions = shape_of(form)
+    classes = positions.pop(form.class_dim)
+    fits = (
+        type(indices) is Tensor
+        and indices.dtype == torch.int64
+        and list(indices.shape) == positions
+        and (dim - form.class_dim) % form.hidden.dim() == 0
+        and form.normalized == (name == "nll_loss")
+        and classes > 0
+    )
+    cause = _fallback_reason(logits)
+    if cause or not fits:
+        step.fall_back(cause or f"its {name} does not take one index of a class at each position")
+        tape.replay()
+        return None
+    tape.skipped = True
+    if step.expects_use_after_loss and not form.normalized:  # which would repeat the product
+        tape.replay()
+        return None
+
+    tape.check_weights()
+    _sharding.gather(step)
+    tape.differentiated = step.grad_enabled
+    settings = step.fusion.settings
+    options = {**options, "chunk_size": settings.chunk_size, "logits_dtype": settings.logits_dtype}
+    if not isinstance(target, Labels):
+        return linear_loss(form, indices, **options).to(form.device)
+    found = linear_loss(form, indices, return_stats=step.wants_metrics, **step.merge(options))
+    loss, stats = found if step.wants_metrics else (found, None)
+    step.note_loss(loss, stats, target.origins)
+    return loss.to(form.device)
+
+
+def value_of(logits: LazyLogits) -> Any:
+    if logits.slot.value is None:
+        logits.tape.root().replay()
+    return logits.slot.value
+
+
+def compute(logits: LazyLogits, cause: str) -> Any:
+    """The logits themselves, for a use other than a cross-entropy."""
+    tape = logits.tape.root()
+    if tape.skipped:
+        tape.step.used_logits_after_loss = True
+    if tape.skipped or logits.slot.value is None:
+        tape.step.fall_back(cause)
+    return value_of(logits)
+
+
+def _values(arguments: Any) -> Any:
+    return replaced(LazyLogits, value_of, arguments)
+
+
+def _with_logits(name: str, function: Any, found: list[Any], args: Any, kwargs: Any) -> Any:
+    for logits in found:
+        compute(logits, _fallback_reason(logits) or f"it applies {name} to them")
+    tape = found[0].tape.root()
+    if name in ("register_hook", "retain_grad") and tape.differentiated:
+        raise RuntimeError(
+            f"{tape.step.fusion.model_name} calls {name} on its logits after its loss, whose "
+            "gradient fuse_lm_head has already led around them. Call it before the loss"
+        )
+    result = function(*_values(args), **_values(kwargs))
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or name == VIEW_BASE:
+        return result
+    # A change in place moves the logits in autograd's graph, and every stand-in must move along.
+    # So their views are stand-ins too, or else we would not see it.
+    for logits in tape.step.living_stand_ins():
+        if logits.slot.value is not None and logits.slot.version != _version(logits.slot.value):
+            with contextlib.suppress(RuntimeError):  # a view that autograd now refuses to all
+                _link(logits)
+    return replaced(Tensor, lambda tensor: _keep_in_sight(tensor, found), result)
+
+
+def _keep_in_sight(tensor: Tensor, operands: list[LazyLogits]) -> Tensor:
+    for logits in operands:
+        value: Any = logits.slot.value
+        if tensor is value:
+            return logits
+        if type(tensor) is Tensor and tensor.requires_grad and root_of(tensor) is root_of(value):
+            return _stand_in(logits.tape, None, tensor)
+    return tensor

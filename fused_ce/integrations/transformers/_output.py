@@ -1,0 +1,125 @@
+"""A model's output without its logits, and the metrics that take their place."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._compat import constant_under_dynamo
+from ._arguments import instances, replaced
+from ._head import HeadStep
+from ._labels import FIRST_ORIGIN
+from ._lazy_logits import LazyLogits, compute
+
+# With the value of each where a label is ignored or never predicted.
+METRICS = {"prediction": -1, "log_prob": 0.0, "entropy": 0.0}
+_LOGITS_FIELDS = ("logits", "prediction_logits")
+_classes: dict[tuple[type, tuple[str, ...]], Any] = {}
+
+
+def finish_output(step: HeadStep, output: Any, labels: Tensor) -> Any:
+    """Puts None for the logits that were skipped, and adds the metrics if they are wanted."""
+    for logits in instances(LazyLogits, output):
+        if not logits.tape.root().has_loss:
+            compute(logits, "it returns logits that no cross-entropy has taken")
+    lazy = [key for key, item in _fields(output).items() if instances(LazyLogits, item)]
+    metrics = _metrics(step, labels) if step.wants_metrics else {}
+    # With metrics the output has one shape, whether or not the logits had to be computed.
+    fields = {key: replaced(LazyLogits, _value, item) for key, item in _fields(output).items()}
+    skipped = [key for key in fields if fields[key] is None]
+    if metrics:
+        skipped += [k for k in fields if k not in skipped and (k in _LOGITS_FIELDS or k in lazy)]
+    kept = {key: item for key, item in fields.items() if key not in skipped}
+    if isinstance(output, dict) and hasattr(output, "to_tuple") and (skipped or metrics):
+        return _rebuild(type(output), tuple(skipped), kept | metrics)
+    if isinstance(output, dict) and metrics:
+        return type(output)(**kept, **metrics)
+    output = replaced(LazyLogits, _value, output)
+    return (*output, *metrics.values()) if metrics and isinstance(output, (tuple, list)) else output
+
+
+def _fields(output: Any) -> dict[str, Any]:
+    return dict(output.items()) if isinstance(output, dict) else {}
+
+
+def _value(logits: LazyLogits) -> Tensor | None:
+    return logits.slot.value
+
+
+def _metrics(step: HeadStep, labels: Tensor) -> dict[str, Tensor]:
+    """Each label's statistics, from the first position that had it as its target."""
+    count, device = labels.numel(), labels.device
+    if not step.measured:
+        step.fusion.reporter.warn(
+            f"fuse_lm_head cannot tell which label each target of {step.fusion.model_name} stands "
+            "for, so every prediction is -1, and every log_prob and entropy 0."
+        )
+    # A last row holds the values for a label that has none.
+    rows = {}
+    for name, missing in METRICS.items():
+        parts = [getattr(each.stats, name).reshape(-1).to(device) for each in step.measured]
+        dtype = torch.int64 if name == "prediction" else torch.float32
+        rows[name] = torch.cat([*parts, torch.full((1,), missing, dtype=dtype, device=device)])
+    parts = [each.origins.reshape(-1).to(device) for each in step.measured]
+    origins = torch.cat([*parts, torch.zeros(1, dtype=torch.int64, device=device)]) - FIRST_ORIGIN
+    origins = torch.where((origins >= 0) & (rows["prediction"] >= 0), origins, count)
+    last = origins.shape[0] - 1
+    first = origins.new_full((count + 1,), last)
+    first = first.scatter_reduce(0, origins, torch.arange(last + 1, device=device), "amin")
+    return {name: values[first[:count]].view(labels.shape) for name, values in rows.items()}
+
+
+def _rebuild(base: type, skipped: tuple[str, ...], items: dict[str, Any]) -> Any:
+    """Pickles name this function."""
+    _make_class(base, skipped)
+    kind = _classes[base, skipped]
+    output = kind(**{key: item for key, item in items.items() if key in kind.__dataclass_fields__})
+    for key, item in items.items():
+        if key not in kind.__dataclass_fields__:
+            output[key] = item
+    return output
+
+
+@constant_under_dynamo
+def _make_class(base: Any, skipped: tuple[str, ...]) -> bool:
+    """A subclass of a `ModelOutput`, since accelerate and DDP rebuild outputs from their class.
+
+    By key, which is how `Trainer` reads it, the metrics stand where the logits stood. By number,
+    every field keeps its place: the logits are None, and the metrics come last.
+    """
+    if (base, skipped) in _classes:
+        return True
+    names = [field.name for field in dataclasses.fields(base)]
+
+    place = min([names.index(name) for name in skipped if name in names], default=len(names))
+
+    def post_init(self: Any) -> None:
+        base.__post_init__(self)
+        for name in (*METRICS, *names[place:]):
+            if name in self:
+                self.move_to_end(name)
+
+    def to_tuple(self: Any) -> tuple[Any, ...]:
+        known = [name for name in names if name in skipped or name in self]
+        others = [key for key in self if key not in names and key not in METRICS]
+        return tuple(self.get(key) for key in (*known, *others, *(m for m in METRICS if m in self)))
+
+    def getitem(self: Any, key: Any) -> Any:
+        return (
+            self.get(key)
+            if isinstance(key, str) and key in skipped
+            else base.__getitem__(self, key)
+        )
+
+    members = {
+        "__module__": __name__,
+        "__getitem__": getitem,
+        "__post_init__": post_init,
+        "__reduce__": lambda self: (_rebuild, (base, skipped, dict(self))),
+        "to_tuple": to_tuple,
+    }
+    added = [(name, Any, dataclasses.field(default=None)) for name in METRICS if name not in names]
+    kind: Any = dataclasses.make_dataclass(base.__name__, added, bases=(base,), namespace=members)
+    _classes[base, skipped] = kind
+    return True

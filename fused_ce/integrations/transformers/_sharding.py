@@ -1,0 +1,70 @@
+"""What FSDP and DeepSpeed's ZeRO-3 need of a head whose product is put off until the loss."""
+
+import sys
+import types
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ._foreign import package_of
+
+if TYPE_CHECKING:
+    from ._head import HeadStep
+
+
+def is_fsdp_unit(module: nn.Module) -> bool:
+    # By name, since importing FSDP is slow, and not every build of torch has it.
+    names = ("FSDPModule", "FullyShardedDataParallel")
+    return any(kind.__name__ in names for kind in type(module).__mro__)
+
+
+def is_fsdp_hook(step: "HeadStep", hook: Any) -> bool:
+    module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return step.in_fsdp_unit and module.startswith("torch.distributed.fsdp")
+
+
+def register_fsdp_hook(hook: Any, operands: list[Tensor]) -> None:
+    """FSDP hooks a unit's output to learn that backward has come. It comes by the operands."""
+    for tensor in operands:
+        if tensor.requires_grad:
+            tensor.register_hook(hook)
+
+
+def is_zero_3(module: nn.Module) -> bool:
+    return "ds_id" in vars(module)
+
+
+def gather(step: "HeadStep") -> None:
+    """ZeRO-3 notices a parameter that is read outside its module. From then on it gathers it for
+    the module that is running, in forward and in backward."""
+    for head in step.heads if step.in_zero_3 else []:
+        for module in head.modules():
+            for name, _ in module.named_parameters(recurse=False):
+                getattr(module, name)
+
+
+def is_zero_3_hook(step: "HeadStep") -> bool:
+    """Whether the caller is the identity that ZeRO-3 puts on each output, to gather the module's
+    parameters in backward. The head's are gathered for the module that computes the loss."""
+    frame: Any = sys._getframe() if step.in_zero_3 else None
+    while frame is not None and frame.f_globals["__name__"].startswith("fused_ce."):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals["__name__"].startswith("deepspeed.")
+
+
+def uncover_product(head: nn.Module) -> None:
+    """ZeRO-3 replaces `F.linear` by an autograd function, within which nothing can be put off."""
+    stock = type(head).forward is nn.Linear.forward and "forward" not in vars(head)
+    if stock and package_of(F.linear) == "deepspeed":
+        head.forward = types.MethodType(_linear, head)
+
+
+def cover_product(module: nn.Module) -> None:
+    if getattr(vars(module).get("forward"), "__func__", None) is _linear:
+        del module.forward
+
+
+def _linear(head: nn.Linear, input: Tensor) -> Tensor:
+    return torch.ops.aten.linear(input, head.weight, head.bias)

@@ -1,0 +1,184 @@
+"""A fused model as an object: its class, its state in threads and replays, and unfusing it."""
+
+import copy
+import functools
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from fused_ce.integrations.transformers import fuse_lm_head, fuse_loss, unfuse
+
+from ..support.trainers import (
+    assert_same_gradients,
+    assert_same_step,
+    assert_unfused,
+    flat,
+    fusion_of,
+    make_batch,
+    make_model,
+    make_trainer,
+)
+
+transformers = pytest.importorskip("transformers")
+
+pytestmark = pytest.mark.filterwarnings("error:fuse_")
+both = pytest.mark.parametrize("fuse", [fuse_loss, fuse_lm_head])
+
+
+@both
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_unfuse_leaves_no_trace(fuse, kind):
+    stock, batch = make_model(kind), make_batch()
+    model = fuse(copy.deepcopy(stock), z_loss=0.5)
+    assert f"{fuse.__name__}(z_loss=0.5)" in repr(model)
+    model(**batch)
+    assert unfuse(unfuse(model)) is model
+    assert_unfused(model)
+    for ours, theirs in zip(model.modules(), stock.modules(), strict=True):
+        assert type(ours) is type(theirs) and vars(ours).keys() == vars(theirs).keys()
+    assert torch.equal(model(**batch).loss, stock(**batch).loss)
+    assert_same_step(fuse, fuse(model), stock, batch)
+
+
+def test_unfuse_keeps_a_class_that_another_tool_has_added():
+    class Tool:
+        pass
+
+    model = fuse_lm_head(make_model("llama"))
+    model.__class__ = type("ToolLlama", (Tool, type(model)), {})
+    assert type(unfuse(model)).__bases__ == (Tool, transformers.LlamaForCausalLM)
+    assert model(**make_batch()).logits is not None
+
+
+@both
+def test_a_new_model_of_the_same_class_is_not_fused(tmp_path, fuse):
+    model = fuse(make_model("llama"))
+    model.save_pretrained(tmp_path)
+    for new in (type(model).from_pretrained(tmp_path), type(model)(model.config)):
+        assert type(new) is transformers.LlamaForCausalLM
+        assert_unfused(new)
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_a_quantiser_finds_the_head():
+    stock, tokens = make_model("llama").eval(), make_batch()["input_ids"]
+    models = (fuse_lm_head(copy.deepcopy(stock)), stock)
+    quantized = [torch.ao.quantization.quantize_dynamic(each, {nn.Linear}) for each in models]
+    assert torch.equal(*[each(tokens).logits for each in quantized])
+
+
+def test_another_tool_may_change_the_class_of_the_head():
+    stock = make_model("llama")
+    model = fuse_lm_head(copy.deepcopy(stock))
+    for each in (model, stock):
+        parametrize.register_parametrization(each.lm_head, "weight", nn.Tanh())
+    assert_same_step(fuse_lm_head, fuse_lm_head(model), stock, make_batch())
+    for each in (model, stock):
+        parametrize.remove_parametrizations(each.lm_head, "weight")
+    assert type(model.lm_head) is nn.Linear
+    assert_same_step(fuse_lm_head, model, stock, make_batch())
+
+
+class OwnLoss(transformers.LlamaForCausalLM):
+    def loss_function(self, logits, labels, **_):
+        return flat(logits * 0.5, labels)
+
+
+class PassesOn(transformers.LlamaForCausalLM):
+    def forward(self, *args, **kwargs):
+        return super().forward(*args, **kwargs)
+
+
+@both
+@pytest.mark.parametrize("kind", [OwnLoss, PassesOn])
+def test_a_subclass(fuse, kind):
+    stock = kind(make_model("llama").config)
+    assert_same_step(fuse, fuse(copy.deepcopy(stock)), stock, make_batch())
+
+
+@both
+def test_a_forward_that_was_set_on_the_instance(fuse):
+    stock = make_model("llama")
+    model = copy.deepcopy(stock)
+    model.forward = forward = functools.partial(model.forward, use_cache=False)
+    assert_same_step(fuse, fuse(fuse(model)), stock, make_batch())
+    assert unfuse(model).forward is forward
+
+
+@both
+def test_fusing_after_a_trainer_has_wrapped_the_model_in_autocast(tmp_path, fuse):
+    stock = make_model("llama")
+    model, losses = copy.deepcopy(stock), []
+    for each in (stock, model):
+        trainer = make_trainer(each, tmp_path, bf16=True)
+        trainer.evaluate()
+        trainer.accelerator.prepare_model(each, evaluation_mode=True)
+        assert "forward" in vars(each)
+        if each is model:
+            fuse(model)
+        with fusion_of() as fusion:
+            losses.append(trainer.train().training_loss)
+    assert fusion == [fuse.__name__]
+    assert losses[0] == pytest.approx(losses[1], rel=3e-2)
+    trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    assert_same_step(fuse, model, unfuse(copy.deepcopy(model)), make_batch())
+
+
+@both
+def test_other_threads_use_the_model_during_a_step(fuse):
+    stock, batch, other = make_model("llama"), make_batch(), make_batch(2)
+    model, this, found = fuse(copy.deepcopy(stock)), threading.current_thread(), []
+
+    def elsewhere():
+        with torch.no_grad():
+            return model(other["input_ids"]).logits, model(**other).loss
+
+    def meanwhile(*_):
+        if threading.current_thread() is this:
+            with ThreadPoolExecutor() as pool:
+                found.append(pool.submit(elsewhere).result())
+
+    model.lm_head.register_forward_pre_hook(meanwhile)
+    assert_same_step(fuse, model, stock, batch)
+    assert_close(found, [(stock(other["input_ids"]).logits, stock(**other).loss)])
+
+
+class Checkpointed(transformers.LlamaForCausalLM):
+    reentrant = False
+
+    def forward(self, input_ids, labels=None):
+        def head_and_loss(hidden):
+            logits = self.lm_head(hidden.tanh()).tanh()
+            return logits.mean() if labels is None else self.loss_function(logits, labels, 101)
+
+        return checkpoint(head_and_loss, self.model(input_ids)[0], use_reentrant=self.reentrant)
+
+
+@both
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_backward_replays_the_head_and_loss_of_each_step_as_they_ran(fuse, reentrant):
+    stock, batches = Checkpointed(make_model("llama").config), [make_batch(), make_batch(2)]
+    stock.reentrant = reentrant
+    model = fuse(copy.deepcopy(stock), label_smoothing=0.3)
+    stock.loss_function = lambda z, t, _: flat(z[:, :-1], t[:, 1:], label_smoothing=0.3)
+    if reentrant:  # its forward has no gradients, so there the head falls back
+        warnings.filterwarnings("ignore", "fuse_lm_head computes .* gradients switched on or off")
+    for each in (stock, model):
+        losses = [each(**batches[0]), each(batches[0]["input_ids"]), each(**batches[1])]
+
+        def backward(losses=losses):
+            with fusion_of() as fusion:
+                sum(losses).backward()
+            return fusion
+
+        with ThreadPoolExecutor() as pool:  # as on a GPU
+            fusion = pool.submit(backward).result()
+    assert fusion == ["fuse_loss" if reentrant else fuse.__name__]
+    assert_same_gradients(model, stock)
