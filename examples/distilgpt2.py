@@ -20,6 +20,8 @@ class Report(NamedTuple):
     curve: list[float]
     seconds: dict[str, float]
     peak_bytes: int
+    accuracy: float
+    perplexity: float
 
 
 def now() -> float:
@@ -32,20 +34,35 @@ def time_what_follows(module: nn.Module, samples: list[float]) -> None:
     """From the module's output to that output's gradient: all later layers, there and back."""
 
     def start(module: nn.Module, inputs: Any, output: Any) -> None:
-        if isinstance(output, Tensor):
+        if output.requires_grad:
             began = now()
             output.register_hook(lambda _: samples.append(now() - began))
 
     module.register_forward_hook(start)
 
 
+@torch.no_grad()
+def evaluate(model: Any, batch: Tensor) -> tuple[float, float]:
+    """Token accuracy and perplexity."""
+    output = model.eval()(batch, labels=batch)
+    if output.logits is None:  # each entry describes its own label, and the first has none
+        predicted = output.prediction >= 0
+        correct, log_prob = (output.prediction == batch)[predicted], output.log_prob[predicted]
+    else:
+        logits, labels = output.logits[:, :-1], batch[:, 1:]
+        correct = logits.argmax(-1) == labels
+        log_prob = logits.log_softmax(-1).gather(-1, labels[..., None])
+    return correct.float().mean().item(), log_prob.mean().neg().exp().item()
+
+
 def train(model: Any, way: str, batches: list[Tensor]) -> Report:
     if way == "fused loss":
         fuse_loss(model)
     elif way == "fused head":
-        fuse_lm_head(model)
+        fuse_lm_head(model, evaluation=True)
     samples: dict[str, list[float]] = {"loss": [], "head and loss": [], "step": []}
-    time_what_follows(model.lm_head, samples["loss"])
+    if way != "fused head":  # a hook on the head would have to be given the logits
+        time_what_follows(model.lm_head, samples["loss"])
     time_what_follows(model.transformer.ln_f, samples["head and loss"])
     optimizer, curve = torch.optim.AdamW(model.train().parameters(), 1e-4, fused=True), []
     torch.manual_seed(0)  # the same dropout each way
@@ -62,7 +79,8 @@ def train(model: Any, way: str, batches: list[Tensor]) -> Report:
         step(batch)
         samples["step"].append(now() - began)
     peak = peak_bytes(lambda: step(batches[-1]), model.device)
-    return Report(curve, {k: statistics.median(v) for k, v in samples.items() if v}, peak)
+    seconds = {part: statistics.median(times) for part, times in samples.items() if times}
+    return Report(curve, seconds, peak, *evaluate(model, batches[0]))
 
 
 def main() -> None:
@@ -86,6 +104,8 @@ def main() -> None:
     rows = {"": list(WAYS)}
     for step in range(options.steps):
         rows[f"loss at step {step}"] = [f"{r.curve[step]:.5f}" for r in reports]
+    rows["token accuracy"] = [f"{r.accuracy:.4f}" for r in reports]
+    rows["perplexity"] = [f"{r.perplexity:.3f}" for r in reports]
     for part in reports[0].seconds:
         times = [r.seconds.get(part) for r in reports]
         rows[f"ms in {part}"] = [f"{1000 * t:.1f}" if t else "-" for t in times]
