@@ -243,3 +243,29 @@ def is_called_by_compiler() -> bool:
     if torch.compiler.is_dynamo_compiling():
         return False
     return torch.compiler.is_compiling() if _compile_context is None else bool(_compile_context())
+
+
+def onednn_takes(dtype: torch.dtype) -> bool:
+    """Whether torch gives its CPU GEMMs in this 16-bit dtype to oneDNN."""
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    supported = _find(f"ops.mkldnn._is_mkldnn_{name}_supported")
+    return supported is not None and bool(supported())
+
+
+def cpu_has(extension: str) -> bool:
+    """Such as "avx512_bf16". False if that cannot be known."""
+    supported = _find(f"cpu._is_{extension}_supported")
+    return supported is not None and bool(supported())
+
+
+_count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
+_dispatch_mode_at = _find("_C._get_dispatch_stack_at")
+
+
+def count_flops_with(operator: object, formula: Callable[..., int]) -> None:
+    """As `register_flop_formula`, for the counters now active. Its module would import Triton."""
+    if _count_dispatch_modes is None or _dispatch_mode_at is None:
+        return
+    for level in range(_count_dispatch_modes()):
+        counter = getattr(_dispatch_mode_at(level), "counter", None)
+        getattr(counter, "flop_registry", {}).setdefault(operator, formula)

@@ -1,7 +1,9 @@
 """All that the Python layer does differently by device. Tests give the CPU a GPU's policy."""
 
 import ctypes
+import functools
 import mmap
+import os
 import platform
 import re
 from collections.abc import Callable
@@ -9,6 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+
+from . import _compat
 
 
 class Policy(NamedTuple):
@@ -22,8 +26,12 @@ class Policy(NamedTuple):
     few_elements: int = 1 << 18
     # torch's exp goes to MKL, which on AMD processors takes three times as long as exp2.
     slow_exp: bool = False
-    # cuBLAS keeps its fastest kernels for sizes that are multiples of this.
-    gemm_alignment: int = 1
+    # The linear losses cut no temporary smaller than this: each piece costs calls of its own.
+    least_scratch_bytes: int = 32 << 20
+    # Whether GEMMs in this 16-bit dtype are faster than in float32.
+    has_native_gemm: Callable[[torch.dtype], bool] = lambda dtype: True
+    # The fastest GEMMs in a dtype want rows whose length is a multiple of this.
+    gemm_alignment: Callable[[torch.dtype], int] = lambda dtype: 1
     # Whether a graph is being captured, in which the host cannot wait at all.
     is_capturing: Callable[[], bool] = lambda: False
     # Whether a GEMM on this 16-bit dtype can give float32.
@@ -34,6 +42,28 @@ def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
     return model[1] if model else platform.machine()
+
+
+# Values of ONEDNN_MAX_CPU_ISA that leave oneDNN without instructions that multiply bfloat16.
+_WITHOUT_BFLOAT16 = re.compile(r"SSE41|AVX|AVX2.*|AVX512_CORE(_VNNI)?")
+_WITH_AMX_FLOAT16 = re.compile(r"|ALL|DEFAULT|.*AMX_FP16|AVX10_2.*AMX.*")
+
+
+@functools.cache
+def _onednn_multiplies(dtype: torch.dtype) -> bool:
+    """On x86, oneDNN also takes a dtype that it can only emulate, more slowly than float32."""
+    if not _compat.onednn_takes(dtype):
+        return False
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return True
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA", os.environ.get("DNNL_MAX_CPU_ISA", "")).upper()
+    if dtype == torch.bfloat16:
+        return _compat.cpu_has("avx512_bf16") and not _WITHOUT_BFLOAT16.fullmatch(limit)
+    return _compat.cpu_has("amx_fp16") and bool(_WITH_AMX_FLOAT16.fullmatch(limit))
+
+
+def _cpu_has_native_gemm(dtype: torch.dtype) -> bool:
+    return dtype.itemsize == 2 and _onednn_multiplies(dtype) and bool(torch.backends.mkldnn.enabled)
 
 
 def _cuda_has_mixed_gemm(device: torch.device, dtype: torch.dtype) -> bool:
@@ -48,12 +78,15 @@ POLICIES = {
         chunk_bytes=256 << 20,
         block_elements=1 << 19,
         slow_exp=cpu_name().startswith("AMD "),
+        least_scratch_bytes=256 << 10,
+        has_native_gemm=_cpu_has_native_gemm,
+        gemm_alignment=lambda dtype: 64 if _cpu_has_native_gemm(dtype) else 1,
     ),
     "cuda": Policy(
         asynchronous=True,
         chunk_bytes=1 << 30,
         block_elements=1 << 24,
-        gemm_alignment=64,
+        gemm_alignment=lambda dtype: 64,
         is_capturing=torch.cuda.is_current_stream_capturing,
         has_mixed_gemm=_cuda_has_mixed_gemm,
     ),

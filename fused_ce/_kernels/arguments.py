@@ -70,41 +70,6 @@ class Upstream(NamedTuple):
     seen: Tensor | None = None  # receives `given`, as the next step's guess
 
 
-class LinearInputs(NamedTuple):
-    """The tensors of a loss from hidden states, with the positions flattened."""
-
-    hidden: Tensor
-    linear_weight: Tensor
-    bias: Tensor | None = None
-    target: Tensor | None = None  # (positions, K) for token statistics
-    weight: Tensor | None = None
-    teacher_hidden: Tensor | None = None
-    teacher_weight: Tensor | None = None
-    teacher_bias: Tensor | None = None
-
-
-class Chunking(NamedTuple):
-    backend: str
-    dtype: torch.dtype  # of the GEMMs
-    teacher_dtype: torch.dtype | None = None
-    float32_logits: bool = False
-    chunk_size: int = 0  # 0 to fit the device's budget
-    group: str | None = None  # names the ranks over which the classes are split
-
-
-class LinearResults(NamedTuple):
-    """Positions run along the last dimension of `value` and of the last three."""
-
-    value: Tensor  # token statistics: K rows of log_prob, then entropy and logsumexp
-    factor: Tensor  # the three sums, times this, are the gradients
-    hidden_sum: Tensor | None
-    weight_sum: Tensor | None
-    bias_sum: Tensor | None
-    prediction: Tensor | None
-    stats: Tensor | None
-    target_logits: Tensor | None
-
-
 def with_roles_swapped(options: Options) -> Options:
     """A divergence has the same value with its two sides exchanged, and 1 - beta."""
     return replace(
@@ -156,28 +121,4 @@ def allocate_results(
         value(positions) if reduction == "none" else value(),
         empty(6 if task == DIVERGENCE else 4, positions),
         empty() if reduction == "mean" and denominator is None else None,
-    )
-
-
-def allocate_linear_results(
-    inputs: LinearInputs, wanted: list[bool], dtype: torch.dtype, task: int
-) -> LinearResults:
-    hidden, wide = inputs.hidden, statistics_dtype(dtype)
-    positions, token = hidden.shape[0], task == TOKEN_STATS
-    targets = inputs.target.shape[1] if token and inputs.target is not None else 0
-
-    def empty(*shape: int, dtype: torch.dtype = wide) -> Tensor:
-        return hidden.new_empty(shape, dtype=dtype)
-
-    # float16 has too little range for a sum that is lifted clear of its underflow.
-    hidden_dtype = dtype if dtype == torch.bfloat16 else wide
-    return LinearResults(
-        value=empty(targets + 2, positions) if token else empty(positions),
-        factor=empty(),
-        hidden_sum=empty(*hidden.shape, dtype=hidden_dtype) if wanted[0] else None,
-        weight_sum=empty(*inputs.linear_weight.shape) if wanted[1] else None,
-        bias_sum=empty(inputs.linear_weight.shape[0]) if wanted[2] else None,
-        prediction=empty(positions, dtype=torch.int64) if token or any(wanted[3:]) else None,
-        stats=empty(4, positions) if token or any(wanted[3:]) else None,
-        target_logits=empty(targets or 4, positions) if token or any(wanted[3:]) else None,
     )

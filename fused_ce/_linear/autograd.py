@@ -1,68 +1,109 @@
-"""Connects the chunk loop to autograd."""
+"""Connects the chunk loop to autograd, for every loss from hidden states."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._autograd import differentiate, is_higher_order
 from .._compat import replace
-from .._device import policy_for
 from .._kernels import reference
-from .._kernels.arguments import (
-    TOKEN_STATS,
-    Chunking,
-    Inputs,
-    LinearInputs,
-    LinearResults,
-    Options,
-    statistics_dtype,
-)
+from .._kernels.arguments import TOKEN_STATS, Inputs, Options, statistics_dtype
 from .._logits import several_targets
 from .._parallel import exchange
-from . import chunks
-from .head import whole_logits
+from .._saved import guarded, restore, save, saveable
+from . import operators
+from .arguments import (
+    BackwardCall,
+    Chunking,
+    ForwardCall,
+    Gradients,
+    Held,
+    Hold,
+    LinearInputs,
+    Reports,
+    RowResults,
+    Saved,
+    Upstream,
+    Wanted,
+    gradient_dtypes,
+    kept_positions,
+    logits_dtype_of,
+)
+from .gradients import from_sums
+from .head import wanted_gradients, whole_logits
+from .losses import dense_upstream
+from .memory import choose_hold
 
-_LEARNERS = ("hidden", "linear_weight", "bias")
-_NONE_WANTED = (False, False, False)
+_TOKEN_STATS = ("log_prob", "entropy", "logsumexp")
+_INPUTS = len(LinearInputs._fields)
 
 
 class LinearPlan(NamedTuple):
-    """All of a call but the three tensors that may get a gradient."""
+    """All of a call but its `LinearInputs`."""
 
     chunking: Chunking
     options: Options
-    wanted: tuple[bool, bool, bool]
     reduction: str
     dtype: torch.dtype  # of the result
     sample_weight: Tensor | None = None  # 0 at ignored positions
     divisor: Tensor | None = None
+    reports: Reports = Reports()
     group: "dist.ProcessGroup | None" = None  # the one that `chunking` names
-    return_stats: bool = False
+    # Entered while backward reads the head, for a weight that is gathered only when it is needed.
+    around_backward: Callable[[], AbstractContextManager[Any]] | None = None
 
 
-def _run(inputs: LinearInputs, plan: LinearPlan, **keywords: Any) -> LinearResults:
-    return chunks.linear_chunks(plan.chunking, inputs, plan.options, **keywords)
+def run(inputs: LinearInputs, plan: LinearPlan) -> RowResults:
+    """The reduced loss, or the token statistics, and what `plan.reports` asks for."""
+    hidden, weight, bias = inputs.hidden, inputs.linear_weight, inputs.bias
+    wanted = wanted_gradients(hidden, weight, bias)
+    hold = choose_hold(inputs, wanted, plan.chunking, plan.options, plan.reduction != "none")
+    constants = {
+        name: getattr(inputs, name) for name in LinearInputs._fields if name not in Wanted._fields
+    }
+    if hold == "nothing" and any(wanted):  # see _save
+        constants = {name: x if x is None else saveable(x) for name, x in constants.items()}
+    found = _LinearFunction.apply(hidden, weight, bias, constants, plan, wanted, hold)
+    found = [guarded(x, *inputs, plan.sample_weight, plan.divisor) for x in found]
+    return RowResults(**dict(zip(_output_names(plan), found, strict=True)))
 
 
-def _save(
-    ctx: Any, inputs: LinearInputs, plan: LinearPlan, kept: tuple[Tensor | None, ...]
-) -> None:
-    ctx.save_for_backward(*inputs, plan.sample_weight, plan.divisor, *kept)
-    ctx.plan = replace(plan, sample_weight=None, divisor=None)
+def _differentiable_names(plan: LinearPlan) -> tuple[str, ...]:
+    return _TOKEN_STATS if plan.options.task == TOKEN_STATS else ("loss",)
 
 
-def _restore(ctx: Any) -> tuple[LinearInputs, LinearPlan, list[Any]]:
-    saved = list(ctx.saved_tensors)
-    inputs = LinearInputs(*[saved.pop(0) for _ in LinearInputs._fields])
-    sample_weight, divisor, *kept = saved
-    return inputs, replace(ctx.plan, sample_weight=sample_weight, divisor=divisor), kept
+def _output_names(plan: LinearPlan) -> tuple[str, ...]:
+    names: tuple[str, ...] = () if plan.options.task == TOKEN_STATS else ("loss",)
+    if plan.options.task == TOKEN_STATS or plan.reports.token_stats:
+        names += (*_TOKEN_STATS, "prediction")
+    names += ("top_logit", "token_stats") if plan.reports.token_stats else ()
+    names += ("mean_logit",) if plan.reports.mean_logit else ()
+    return names + (("log_collision",) if plan.reports.log_collision else ())
 
 
-def _sums(found: LinearResults) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    return found.factor, found.hidden_sum, found.weight_sum, found.bias_sum
+def _save(ctx: Any, inputs: LinearInputs, plan: LinearPlan, found: RowResults, held: Held) -> None:
+    ctx.plan, ctx.teacher = replace(plan, sample_weight=None, divisor=None), {}
+    if not torch.compiler.is_compiling():
+        # Autograd refuses a teacher from inference mode. One that the first backward will not read
+        # is kept as it is, since its weight is large to copy.
+        ctx.teacher = {
+            name: x for name, x in inputs._asdict().items() if x is not None and x.is_inference()
+        }
+        inputs = replace(inputs, **dict.fromkeys(ctx.teacher))
+    stats = found.token_stats if plan.options.task == TOKEN_STATS else found.loss_stats
+    save(ctx, *inputs, plan.sample_weight, plan.divisor, stats, found.target_logits, *held)
+
+
+def _restore(ctx: Any) -> tuple[LinearInputs, LinearPlan, Saved, Held]:
+    tensors = restore(ctx)
+    sample_weight, divisor, stats, target_logits, *held = tensors[_INPUTS:]
+    inputs = replace(LinearInputs(*tensors[:_INPUTS]), **ctx.teacher)
+    plan = replace(ctx.plan, sample_weight=sample_weight, divisor=divisor)
+    return inputs, plan, Saved(stats, target_logits), Held(*held)
 
 
 def _reduce(losses: Tensor, plan: LinearPlan) -> Tensor:
@@ -70,12 +111,7 @@ def _reduce(losses: Tensor, plan: LinearPlan) -> Tensor:
     return reference.reduce(losses, plan.reduction, plan.divisor)
 
 
-class LinearLossFunction(torch.autograd.Function):
-    """A reduced loss finds its gradients in forward, up to one factor, and so costs three GEMMs.
-
-    Per-position losses, and any backward after the first, compute the logits again.
-    """
-
+class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -84,151 +120,122 @@ class LinearLossFunction(torch.autograd.Function):
         bias: Tensor | None,
         constants: dict[str, Tensor | None],
         plan: LinearPlan,
-    ) -> Any:
+        wanted: Wanted,
+        hold: Hold,
+    ) -> tuple[Tensor, ...]:
         inputs = LinearInputs(hidden, linear_weight, bias, **constants)
-        wanted = _NONE_WANTED if plan.reduction == "none" else plan.wanted
-        found = _run(inputs, plan, wanted=(*wanted, plan.return_stats), upstream=plan.sample_weight)
-        sums = _sums(found) if any(wanted) else ()
-        # In eager mode the first backward scales them in place and gives them away, so a second
-        # must not find them among the saved tensors.
-        compiling = torch.compiler.is_compiling()
-        _save(ctx, inputs, plan, sums if compiling else ())
-        ctx.sums = () if compiling else sums
-        loss = _reduce(found.value, plan).to(plan.dtype, copy=True)
-        if not plan.return_stats:
-            return loss
-        ctx.mark_non_differentiable(found.target_logits, found.stats)
-        return loss, found.target_logits, found.prediction, found.stats
+        how = (wanted, hold, plan.chunking, plan.options)
+        found, held = operators.forward(ForwardCall(inputs, plan.sample_weight, plan.reports, *how))
+        _save(ctx, inputs, plan, found, held)
+        ctx.wanted, ctx.hold = wanted, hold
+        if found.loss is not None:
+            found = replace(found, loss=_reduce(found.loss, plan).to(plan.dtype, copy=True))
+        outputs = tuple([getattr(found, name) for name in _output_names(plan)])
+        ctx.mark_non_differentiable(*outputs[len(_differentiable_names(plan)) :])
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)
+        return outputs
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, *of_stats: Tensor) -> Any:
-        inputs, plan, sums = _restore(ctx)
-        if plan.chunking.group is not None:
-            exchange.refuse_higher_order()
-        elif is_higher_order(upstream):
-            return *_higher_order(inputs, plan, upstream), None, None
-        if not torch.compiler.is_compiling():  # though after a graph break, forward may be
-            sums, ctx.sums = ctx.sums or [x if x is None else x.clone() for x in sums], ()
-        upstream, factors = upstream.to(statistics_dtype(plan.chunking.dtype)), plan.sample_weight
-        if plan.reduction == "none":
-            upstream = upstream if factors is None else upstream * factors
-            factor, *totals = _sums(_run(inputs, plan, wanted=plan.wanted, upstream=upstream))
-            return *_gradients(inputs, plan, factor, totals), None, None
-        factor, *totals = sums or _sums(_run(inputs, plan, wanted=plan.wanted, upstream=factors))
-        factor = factor * upstream / (1 if plan.divisor is None else plan.divisor)
-        if inputs.target is not None:  # with no row kept the sums are 0, and must stay so
-            factor = torch.where((inputs.target != plan.options.ignore_index).any(), factor, 0)
-        return *_gradients(inputs, plan, factor, totals), None, None
-
-
-class LinearTokenStatsFunction(torch.autograd.Function):
-    """Backward computes the logits again, unless the head is frozen and the entropy is unused.
-
-    For that case forward keeps `softmax @ weight`, to which backward adds the targets' rows.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        linear_weight: Tensor,
-        bias: Tensor | None,
-        target: Tensor,
-        plan: LinearPlan,
-    ) -> tuple[Tensor, Tensor | None]:
-        inputs = LinearInputs(hidden, linear_weight, bias, target)
-        frozen = plan.wanted == (True, False, False) and hidden.numel() > 0
-        found = _run(inputs, plan, wanted=plan.wanted if frozen else _NONE_WANTED)
-        kept = (found.factor, found.hidden_sum, found.stats, found.target_logits)
-        _save(ctx, inputs, plan, kept if frozen else ())
-        return found.value, found.prediction
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor, of_prediction: Tensor) -> Any:
-        inputs, plan, kept = _restore(ctx)
-        if is_higher_order(upstream):
-            return *_higher_order(inputs, plan, upstream), None, None
-        shortcut = _without_entropy(inputs, plan, upstream, *kept) if kept else None
-        found = _run(inputs, plan, wanted=plan.wanted, upstream=upstream, shortcut=shortcut)
-        factor, *totals = _sums(found)
-        return *_gradients(inputs, plan, factor, totals), None, None
-
-
-def _without_entropy(
-    inputs: LinearInputs,
-    plan: LinearPlan,
-    upstream: Tensor,
-    factor: Tensor,
-    off_target: Tensor,
-    stats: Tensor,
-    target_logits: Tensor,
-) -> Tensor:
-    """The target columns are left out of `off_target`, where they would cancel after rounding."""
-    target, options, weight = inputs.target, plan.options, inputs.linear_weight
-    assert target is not None
-    is_kept = target != options.ignore_index
-    upstream = torch.where(is_kept.any(1), upstream, 0)
-    of_logsumexp = several_targets.split_upstream(upstream, target, options)[1][-1]
-    exact = several_targets.target_gradient(
-        plan.chunking.backend, target_logits.T, target, options, stats, upstream
-    )
-    exact = exact / several_targets.sum_over_repeats(torch.ones_like(exact), target, options)
-    # Scaled to at most 1, which a float16 weight's dtype can hold.
-    scale = exact.abs().amax(1, keepdim=True).clamp(min=1e-30) * exact.shape[1]
-    shares, columns = (exact / scale).to(weight.dtype), torch.where(is_kept, target, 0)
-    on_target = F.embedding_bag(columns, weight, mode="sum", per_sample_weights=shares)
-    return off_target * (factor * of_logsumexp[:, None]) + on_target * scale
-
-
-def _gradients(
-    inputs: LinearInputs, plan: LinearPlan, factor: Tensor, totals: list[Tensor | None]
-) -> list[Tensor | None]:
-    """May overwrite the totals."""
-    gradients: list[Tensor | None] = []
-    for name, total in zip(_LEARNERS, totals, strict=True):
-        if total is None:
-            gradients.append(None)
-            continue
-        total, dtype = total.to(factor.dtype), getattr(inputs, name).dtype
-        if name == "hidden" and plan.chunking.group is not None:
-            dist.all_reduce(total, group=plan.group)
-        if torch.compiler.is_compiling():
-            gradients.append((total * factor).to(dtype))
-        elif policy_for(total.device).asynchronous and total.dtype != dtype:
-            # One pass on a GPU. The CPU would add a temporary.
-            gradients.append(torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype)))
+    def backward(ctx: Any, *upstreams: Tensor | None) -> Any:
+        upstream = Upstream(*upstreams[: len(_differentiable_names(ctx.plan))])
+        if ctx.plan.around_backward is not None:
+            with ctx.plan.around_backward():
+                gradients = _backward(ctx, upstream)
         else:
-            gradients.append(total.mul_(factor).to(dtype))
-    return gradients
+            gradients = _backward(ctx, upstream)
+        return *gradients, None, None, None, None
+
+
+def _backward(ctx: Any, upstream: Upstream) -> Gradients:
+    inputs, plan, saved, held = _restore(ctx)
+    given = [x for x in upstream if x is not None]
+    if not given:
+        return Gradients()
+    if plan.chunking.group is not None:
+        exchange.refuse_higher_order()
+    elif any([is_higher_order(x) for x in given]):
+        return _higher_order(inputs, plan, ctx.wanted, upstream)
+
+    hold, token = ctx.hold, plan.options.task == TOKEN_STATS
+    is_spent = hold == "logits" or (hold == "sums" and not token)
+    if is_spent and not torch.compiler.is_compiling():
+        # This backward overwrites what is held, unseen by autograd. Any later one computes again.
+        held, ctx.hold = Held(*[x if x is None else x.data for x in held]), "nothing"
+    if token:
+        factor = None
+        upstream = Upstream(*[x if x is None else x.contiguous() for x in upstream])
+    else:
+        upstream, factor = _split_upstream(given[0], inputs, plan, hold)
+
+    if hold == "sums" and not token:
+        gradients = from_sums(held, factor, gradient_dtypes(inputs, plan.chunking))
+    else:
+        if hold != "nothing":
+            saved = replace(saved, held=held.hidden_sum if hold == "sums" else held.whole)
+        if hold == "gradient":  # so that a compiled graph does not keep the teacher
+            inputs = replace(inputs, teacher_hidden=None, teacher_weight=None, teacher_bias=None)
+        how = (ctx.wanted, hold, plan.chunking, plan.options)
+        gradients = operators.backward(BackwardCall(inputs, upstream, factor, saved, *how))
+    if plan.chunking.group is None or gradients.hidden is None:
+        return gradients
+    dist.all_reduce(gradients.hidden, group=plan.group)
+    return replace(gradients, hidden=gradients.hidden.to(inputs.hidden.dtype))
+
+
+def _split_upstream(
+    upstream: Tensor, inputs: LinearInputs, plan: LinearPlan, hold: Hold
+) -> tuple[Upstream, Tensor | None]:
+    """A loss's upstream gradient: the part that the kernels get, and the factor that follows."""
+    upstream, weights = upstream.to(statistics_dtype(plan.chunking.dtype)), plan.sample_weight
+    if plan.reduction == "none" and hold != "sums":
+        return Upstream((upstream if weights is None else upstream * weights).contiguous()), None
+    factor = upstream if plan.divisor is None else upstream / plan.divisor
+    # Where no position counts the sums are 0, and must stay so.
+    counts = None if inputs.target is None else kept_positions(inputs.target, plan.options)
+    counts = counts if weights is None else weights != 0
+    if plan.reduction == "none":
+        factor = factor if counts is None else torch.where(counts, factor, 0)
+        return Upstream(weights), factor[:, None]
+    return Upstream(weights), factor if counts is None else torch.where(counts.any(), factor, 0)
 
 
 def composed(inputs: LinearInputs, plan: LinearPlan) -> tuple[Tensor, Tensor]:
-    """The same value from torch operations, and the whole logits behind it."""
-    how, options, target, kept = plan.chunking, plan.options, inputs.target, None
-    if target is not None:
-        kept = target != options.ignore_index
-        kept = kept if kept.dim() == 1 else kept.any(1)
+    """The same value from torch operations, and the whole logits behind it.
+
+    Token statistics come as K rows of log_prob, then entropy and logsumexp.
+    """
+    chunking, options, target = plan.chunking, plan.options, inputs.target
+    kept = None if target is None else kept_positions(target, options)
 
     def logits_of(
         hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        logits_dtype = torch.float32 if how.float32_logits else dtype
-        return whole_logits(hidden, weight, bias, dtype, logits_dtype, kept)
+        return whole_logits(hidden, weight, bias, dtype, logits_dtype_of(dtype, chunking), kept)
 
-    logits, teacher = logits_of(inputs.hidden, inputs.linear_weight, inputs.bias, how.dtype), None
+    logits = logits_of(inputs.hidden, inputs.linear_weight, inputs.bias, chunking.dtype)
+    teacher = None
     if inputs.teacher_hidden is not None and inputs.teacher_weight is not None:
         parts = (inputs.teacher_hidden, inputs.teacher_weight, inputs.teacher_bias)
-        teacher = logits_of(*parts, how.teacher_dtype or how.dtype)
+        teacher = logits_of(*parts, chunking.teacher_dtype or chunking.dtype)
     value = reference.forward(Inputs(logits, target, teacher, inputs.weight), options, "none")
-    if options.task == TOKEN_STATS and kept is not None:
-        return torch.where(kept, value, 0), logits
-    return _reduce(value, plan), logits
+    if options.task != TOKEN_STATS or target is None or kept is None:
+        return _reduce(value, plan), logits
+    if not chunking.normalized:
+        log_prob, entropy, logsumexp = several_targets.split_rows(value)
+        at_targets = torch.where(target != options.ignore_index, log_prob + logsumexp[:, None], 0)
+        value = several_targets.join_rows(at_targets, entropy, logsumexp)
+    return torch.where(kept, value, 0), logits
 
 
-def _higher_order(inputs: LinearInputs, plan: LinearPlan, upstream: Tensor) -> list[Tensor | None]:
-    pairs = zip(_LEARNERS, plan.wanted, strict=True)
-    learners = {name: getattr(inputs, name) for name, wanted in pairs if wanted}
+def _higher_order(
+    inputs: LinearInputs, plan: LinearPlan, wanted: Wanted, upstream: Upstream
+) -> Gradients:
+    if plan.options.task == TOKEN_STATS and inputs.target is not None:
+        upstream = Upstream(several_targets.join_rows(*dense_upstream(upstream, inputs.target)))
+    assert upstream.value is not None
+    tensors = {name: getattr(inputs, name) for name in Wanted._fields if getattr(wanted, name)}
     found = differentiate(
-        lambda **new: composed(replace(inputs, **new), plan)[0], learners, upstream
+        lambda **new: composed(replace(inputs, **new), plan)[0], tensors, upstream.value
     )
-    return [found.get(name) for name in _LEARNERS]
+    return Gradients(**found)

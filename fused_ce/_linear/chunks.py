@@ -1,260 +1,273 @@
-"""The one loop of the linear losses: for each chunk of rows a GEMM, a loss, and two more GEMMs."""
+"""The loop of the linear losses: for each chunk of rows a GEMM, a loss, and two more GEMMs."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
-from .._device import Policy, in_huge_pages, policy_for
-from .._kernels.arguments import (
-    CROSS_ENTROPY,
+from .._device import in_huge_pages, is_autocast, policy_for
+from .._kernels.arguments import TOKEN_STATS, Inputs, Options, statistics_dtype
+from . import gemm, losses, memory
+from .arguments import (
+    BackwardCall,
     Chunking,
-    Inputs,
+    ForwardCall,
+    Gradients,
+    Held,
     LinearInputs,
-    LinearResults,
-    Options,
-    allocate_linear_results,
+    RowResults,
+    Upstream,
+    Wanted,
+    allocate_gradients,
+    allocate_held,
+    allocate_logits,
+    allocate_row_results,
+    gradient_dtypes,
+    logits_dtype_of,
 )
-from .._kernels.library import Operator
-from .._parallel import exchange
-from . import gemm
-from .losses import Loss, loss_for, report
-
-Rows = slice | Tensor
+from .gradients import Products, from_sums, frozen_token_gradient, host_number
+from .loss_scale import LossScale, choose_loss_scale
+from .rows import Rows
 
 
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, enabled=False) if is_autocast(device) else nullcontext()
 
 
-def _padded(tensor: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
-    """With zeros below, and in at most one copy."""
-    if len(tensor) == rows:
-        return tensor.to(dtype)
-    padded = tensor.new_empty(rows, *tensor.shape[1:], dtype=dtype)
-    padded[: len(tensor)], padded[len(tensor) :] = tensor, 0
-    return padded
-
-
-def _logits_dtype(dtype: torch.dtype, how: Chunking) -> torch.dtype:
-    return torch.float32 if how.float32_logits else dtype
+def _as_operand(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounded as autocast rounds it. A narrower weight is left for the GEMM to widen in tiles."""
+    keeps = weight.dtype == dtype or (weight.dtype.itemsize == 2 and dtype == torch.float32)
+    return weight if keeps else in_huge_pages(torch.empty_like(weight, dtype=dtype)).copy_(weight)
 
 
 class _Head:
-    """Makes chunks of logits in one buffer. Rows and classes are padded to the GEMM's liking."""
+    """Computes chunks of logits: in `whole` if that has their dtype, or else in one buffer."""
 
     def __init__(
         self,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
+        tensors: tuple[Tensor, Tensor, Tensor | None],
         dtype: torch.dtype,
-        how: Chunking,
-        rows: int,
+        logits_dtype: torch.dtype,
+        size: int,
+        whole: Tensor | None = None,
     ) -> None:
-        self.alignment = policy_for(hidden.device).gemm_alignment
-        self.hidden, self.classes = hidden, len(weight)
-        width = _round_up(self.classes, self.alignment)
-        self.weight = _padded(weight, width, dtype)
-        self.bias = None if bias is None else _padded(bias, width, dtype)
-        shape = (_round_up(rows, self.alignment), width)
-        self.buffer = in_huge_pages(hidden.new_empty(shape, dtype=_logits_dtype(dtype, how)))
+        self.hidden, weight, bias = tensors
+        self.dtype, self.weight = dtype, _as_operand(weight, dtype)
+        self.bias = None if bias is None else bias.to(dtype)
+        self.classes = gemm.class_spans(len(weight), weight.device, dtype)
+        if whole is None or whole.dtype != logits_dtype:
+            whole = in_huge_pages(allocate_logits(size, weight, dtype, logits_dtype))
+        self.buffer = whole[:, : len(weight)]
 
-    def compute(self, at: Rows, kept: Tensor | None) -> Tensor:
-        """The logits of these rows. With their padding they are `padded`, from `states`."""
-        states = self.hidden[at]
-        states = states if kept is None else torch.where(kept[at, None], states, 0)
-        count = len(states)
-        self.states = _padded(states, _round_up(count, self.alignment), self.weight.dtype)
-        self.padded = self.buffer[: len(self.states)]
-        if self.bias is None:
-            gemm.multiply(self.states, self.weight.T, self.padded)
-        elif self.padded.dtype == self.bias.dtype:
-            torch.addmm(self.bias, self.states, self.weight.T, out=self.padded)
-        else:
-            gemm.multiply(self.states, self.weight.T, self.padded.copy_(self.bias), accumulate=True)
-        if count < len(self.padded):
-            self.padded[count:] = 0
-        return self.padded[:count, : self.classes]
+    def compute(self, rows: Rows, span: slice, scratch: int) -> Tensor:
+        states = rows.take(self.hidden, span).to(self.dtype)
+        logits = self.buffer[span] if len(self.buffer) >= rows.count else self.buffer[: len(states)]
+        for at in self.classes:
+            bias = None if self.bias is None else self.bias[at]
+            gemm.multiply(states, self.weight[at].T, logits[:, at], scratch, start=bias)
+        return logits
 
 
-def _rows_in_a_chunk(
-    inputs: LinearInputs, how: Chunking, options: Options, count: int, policy: Policy
-) -> int:
-    most = how.chunk_size
-    if not most:
-        classes = len(inputs.linear_weight)
-        if how.group is not None:  # from an even share, so that every rank cuts the same chunks
-            classes = -(-options.total_classes // exchange.world_size(how.group))
-        # The logits, their gradient if it is narrower, and a teacher's logits.
-        dtypes = [*{how.dtype, _logits_dtype(how.dtype, how)}]
-        dtypes += [_logits_dtype(how.teacher_dtype, how)] if how.teacher_dtype else []
-        most = max(1, policy.chunk_bytes // max(1, classes * sum(d.itemsize for d in dtypes)))
-        most = most if most < 128 else most // 64 * 64
-    # A GPU's GEMMs prefer round sizes, and a CPU's equal ones.
-    return min(count, most) if policy.gemm_alignment > 1 else -(-count // -(-count // most))
+class _Pass:
+    """One pass over the kept rows."""
 
+    def __init__(
+        self, inputs: LinearInputs, wanted: Wanted, chunking: Chunking, options: Options
+    ) -> None:
+        self.inputs, self.wanted, self.chunking, self.options = inputs, wanted, chunking, options
+        self.rows, self.classes = Rows(inputs, options), len(inputs.linear_weight)
+        self.scale: LossScale | None = None
+        self.head: _Head | None = None  # while the chunks are made
 
-def _lift(upstream: Tensor, weight: Tensor | None, loss: Loss, options: Options) -> Tensor:
-    """A power of two that takes the logits' gradient to about 256, clear of float16's underflow."""
-    # A row that is not finite stays so, and must not disturb the others.
-    largest = upstream.abs().nan_to_num(0, 0).view(-1, upstream.shape[-1]).sum(0).max()
-    steepness = loss.steepness if weight is None else loss.steepness - 1 + weight.abs().max()
-    bound = largest * steepness * options.logit_scale
-    return (8 - bound.log2().ceil()).clamp(-100, 100).exp2()
-
-
-def _kept(inputs: LinearInputs, options: Options) -> Tensor | None:
-    if inputs.target is None:
-        return None
-    kept = inputs.target != options.ignore_index
-    return kept if kept.dim() == 1 else kept.any(1)
-
-
-def _linear_chunks(
-    inputs: LinearInputs,
-    upstream: Tensor | None,
-    shortcut: Tensor | None,
-    wanted: list[bool],
-    chunking: Chunking,
-    options: Options,
-) -> LinearResults:
-    """Each row's results, and the `wanted` gradients: of the hidden states, weight and bias.
-
-    With no `upstream`, they are those of the losses' sum; for token statistics, of logsumexp less
-    its target columns. `shortcut` is the hidden gradient of token statistics, should the entropy
-    turn out to need none.
-    """
-    policy, (classes, features) = policy_for(inputs.hidden.device), inputs.linear_weight.shape
-    out = allocate_linear_results(
-        inputs, [wanted[0], False, *wanted[2:]], chunking.dtype, options.task
-    )
-    wanted = wanted[:3]
-    if wanted[1]:
-        padded = _round_up(classes, policy.gemm_alignment)
-        out = out._replace(weight_sum=in_huge_pages(out.factor.new_empty(padded, features)))
-    out.factor.fill_(1)
-    for tensor in (out.value, out.hidden_sum, out.bias_sum, out.stats, out.target_logits):
-        if tensor is not None:
-            tensor.zero_()
-    if out.prediction is not None:
-        out.prediction.fill_(-1)
-    kept = _kept(inputs, options)
-    loss = loss_for(chunking, options, upstream is not None)
-    if any(wanted):
-        upstream = torch.ones_like(out.value) if upstream is None else upstream
-        upstream = (upstream if kept is None else torch.where(kept, upstream, 0)).contiguous()
-        if shortcut is not None and not policy.is_capturing() and not upstream[-2].any():
-            assert out.hidden_sum is not None
-            out.hidden_sum.copy_(shortcut)
-            return out
-        if chunking.dtype == torch.float16 and upstream.numel():
-            lift = _lift(upstream, inputs.weight, loss, options)
-            upstream = upstream * lift
-            out.factor.div_(lift)
-    with torch.autocast(inputs.hidden.device.type, enabled=False):
-        _run(loss, inputs, kept, upstream if any(wanted) else None, chunking, options, out)
-    return out if out.weight_sum is None else out._replace(weight_sum=out.weight_sum[:classes])
-
-
-def _run(
-    loss: Loss,
-    inputs: LinearInputs,
-    kept: Tensor | None,
-    upstream: Tensor | None,
-    how: Chunking,
-    options: Options,
-    out: LinearResults,
-) -> None:
-    # Ignored rows are dropped, at one wait for their count. A CUDA graph cannot wait, so there
-    # their states are zeroed.
-    policy, count, order = policy_for(inputs.hidden.device), len(inputs.hidden), None
-    if kept is not None and not policy.is_capturing():
-        order, kept = kept.nonzero()[:, 0], None
-        count, order = len(order), order if len(order) < count else None
-    if count == 0:
-        if out.weight_sum is not None:
-            out.weight_sum.zero_()
-        return
-
-    rows = _rows_in_a_chunk(inputs, how, options, count, policy)
-    head = _Head(inputs.hidden, inputs.linear_weight, inputs.bias, how.dtype, how, rows)
-    teacher = None
-    if inputs.teacher_hidden is not None and inputs.teacher_weight is not None:
-        parts = (inputs.teacher_hidden, inputs.teacher_weight, inputs.teacher_bias)
-        teacher = _Head(*parts, how.teacher_dtype or how.dtype, how, rows)
-
-    for begin in range(0, count, rows):
-        at: Rows = slice(begin, begin + rows) if order is None else order[begin : begin + rows]
-        chunk = Inputs(
-            head.compute(at, kept),
-            target=None if inputs.target is None else inputs.target[at].contiguous(),
-            soft_target=None if teacher is None else teacher.compute(at, kept),
-            weight=inputs.weight,
+    def scaled(self, upstream: Upstream) -> Upstream:
+        """As the kernels are to get it."""
+        if self.chunking.dtype != torch.float16:
+            return upstream
+        self.scale = choose_loss_scale(
+            self.inputs, upstream, self.options, self.wanted.linear_weight
         )
-        share = None if upstream is None else upstream[..., at].contiguous()
-        reports = options.task == CROSS_ENTROPY and out.prediction is not None
-        found = report(how, chunk, options) if reports else {}
-        for name, values in (found | loss.run(how, chunk, options, share)).items():
-            whole = getattr(out, name)
-            if kept is not None:
-                values = torch.where(kept[at], values, whole[..., at])
-            whole[..., at] = values.to(whole.dtype)
-        if share is not None:
-            _add_gradients(head, at, len(chunk.logits), out, first=begin == 0)
+        return self.scale.apply(upstream)
+
+    def share(self, upstream: Upstream, span: slice) -> Upstream:
+        return Upstream(*[x if x is None else self.rows.take(x, span) for x in upstream])
+
+    def chunks(
+        self, whole: Tensor | None = None, has_logits: bool = False
+    ) -> Iterator[tuple[slice, Inputs]]:
+        """What is written over a chunk's logits ends up in `whole`."""
+        inputs, chunking, rows = self.inputs, self.chunking, self.rows
+        size = memory.rows_in_a_chunk(inputs, chunking, self.options, rows.count)
+        scratch, teacher = memory.scratch_bytes(inputs, chunking), None
+        logits_dtype = logits_dtype_of(chunking.dtype, chunking)
+        if not has_logits:
+            tensors = (inputs.hidden, inputs.linear_weight, inputs.bias)
+            self.head = _Head(tensors, chunking.dtype, logits_dtype, size, whole)
+        if inputs.teacher_hidden is not None and inputs.teacher_weight is not None:
+            tensors = (inputs.teacher_hidden, inputs.teacher_weight, inputs.teacher_bias)
+            dtype = chunking.teacher_dtype or chunking.dtype
+            teacher = _Head(tensors, dtype, logits_dtype_of(dtype, chunking), size)
+
+        for begin in range(0, rows.count, size):
+            span = slice(begin, min(rows.count, begin + size))
+            if self.head is not None:
+                logits = self.head.compute(rows, span, scratch)
+            else:
+                assert whole is not None
+                logits = whole[span, : self.classes]
+            target = None if inputs.target is None else rows.take(inputs.target, span).contiguous()
+            soft_target = None if teacher is None else teacher.compute(rows, span, scratch)
+            yield span, Inputs(logits, target, soft_target, inputs.weight)
+            if whole is not None and whole.dtype != logits_dtype:
+                whole[span, : self.classes] = logits
+        self.head = None
+
+    def products(self) -> Products:
+        scratch = memory.scratch_bytes(self.inputs, self.chunking, self.wanted)
+        return Products(self.inputs, self.rows, self.chunking.dtype, self.scale, scratch)
+
+    def start(self, held: Held) -> Held:
+        """Clears whatever of `held` is read before it is written."""
+        for tensor in (held.whole, held.weight_sum):
+            if tensor is not None:
+                in_huge_pages(tensor)
+        if held.hidden_sum is not None and self.skips:
+            held.hidden_sum.zero_()
+        if held.bias_sum is not None:
+            held.bias_sum.zero_()
+        if held.weight_sum is not None and not self.rows.count:
+            held.weight_sum.zero_()
+        if held.weight_unit is not None:
+            unit = None if self.scale is None else self.scale.weight_unit
+            held.weight_unit.fill_(1) if unit is None else held.weight_unit.copy_(unit)
+        return held
+
+    @property
+    def skips(self) -> bool:
+        return self.rows.order is not None
+
+    def add_to_sums(self, gradient: Tensor, span: slice, sums: Held) -> None:
+        assert self.head is not None
+        products, dtype, weight = self.products(), self.chunking.dtype, self.head.weight
+        if sums.bias_sum is not None:
+            products.bias(gradient, span, sums.bias_sum)
+        if gradient.dtype != dtype and gemm.is_native(gradient.device, dtype):
+            narrow = allocate_logits(len(gradient), weight, dtype, dtype)
+            gradient = narrow[:, : self.classes].copy_(gradient)
+        if sums.hidden_sum is not None:
+            products.hidden(gradient, span, weight, sums.hidden_sum)
+        if sums.weight_sum is not None:
+            products.weight(gradient, span, sums.weight_sum)
+
+    def multiply_whole(self, whole: Tensor, factor: Tensor | None) -> Gradients:
+        """Each gradient is written once, in its own dtype."""
+        inputs, wanted, products = self.inputs, self.wanted, self.products()
+        span, weight = slice(0, self.rows.count), inputs.linear_weight
+        gradient = whole[span, : self.classes]
+        hidden_dtype, weight_dtype, bias_dtype = gradient_dtypes(inputs, self.chunking)
+        number = 1.0 if factor is None else host_number(factor)
+        of_weight = number
+        if self.scale is not None and self.scale.weight_unit is not None:
+            of_weight = host_number(self.scale.weight_unit) * number
+        for_hidden = for_weight = for_bias = None
+        if wanted.hidden:  # first, so that a rounded copy of the weight is gone before its gradient
+            allocate = inputs.hidden.new_zeros if self.skips else inputs.hidden.new_empty
+            for_hidden = allocate(inputs.hidden.shape, dtype=hidden_dtype)
+            dtype = self.chunking.dtype
+            products.hidden(gradient, span, _as_operand(weight, dtype), for_hidden, number)
+        if wanted.linear_weight:
+            for_weight = in_huge_pages(weight.new_empty(weight.shape, dtype=weight_dtype))
+            products.weight(gradient, span, for_weight, of_weight)
+        if wanted.bias:
+            total = weight.new_zeros(self.classes, dtype=statistics_dtype(self.chunking.dtype))
+            products.bias(gradient, span, total)
+            for_bias = total.mul_(number).to(bias_dtype)
+        return Gradients(for_hidden, for_weight, for_bias)
 
 
-def _add_gradients(head: _Head, at: Rows, count: int, out: LinearResults, first: bool) -> None:
-    gradient = head.padded.to(head.weight.dtype)
-    if out.hidden_sum is not None:
-        product = out.hidden_sum.new_empty(head.states.shape)
-        gemm.multiply(gradient, head.weight, product)
-        out.hidden_sum[at] = product[:count]
-    if out.weight_sum is not None:  # the first chunk overwrites, which saves clearing the sum
-        gemm.multiply(gradient.T, head.states, out.weight_sum, accumulate=not first)
-    if out.bias_sum is not None:
-        gemm.add_rows(head.padded[:count, : head.classes], out.bias_sum)
+def forward(call: ForwardCall) -> tuple[RowResults, Held]:
+    """Each row's results. A gradient that is held is that of the weighted losses' sum."""
+    inputs, sample_weight, reports, wanted, hold, chunking, options = call
+    run, token = _Pass(inputs, wanted, chunking, options), options.task == TOKEN_STATS
+    out = allocate_row_results(call)
+    if run.skips or not run.classes:
+        for tensor in out:
+            if tensor is not None:
+                tensor.fill_(-1 if tensor is out.prediction else 0)
+    upstream = None
+    if hold in ("gradient", "sums") and run.rows.count:
+        each = _weights_or_ones(sample_weight, inputs, chunking)
+        upstream = run.scaled(Upstream(logsumexp=each) if token else Upstream(each))
+    held = run.start(allocate_held(inputs, wanted, hold, chunking))
+    if held.whole is not None and run.skips and policy_for(held.whole.device).asynchronous:
+        held.whole[run.rows.count :].zero_()  # a CUDA graph of backward would read them
+    if not run.rows.count:
+        return out, held
+
+    for span, chunk in run.chunks(held.whole):
+        share = None if upstream is None else run.share(upstream, span)
+        found = [losses.read(chunk, reports, chunking, options)]
+        if not token:
+            found += [losses.loss(chunk, share, chunking, options)]
+        elif share is not None:
+            found += [losses.write_softmax_off_target(chunk, found[0], share, chunking, options)]
+        for results in found:
+            for tensor, values in zip(out, results, strict=True):
+                if tensor is not None and values is not None:
+                    run.rows.put(tensor, span, values)
+        if hold == "sums":
+            run.add_to_sums(chunk.logits, span, held)
+    return out, held
 
 
-def _named(options: Options, arguments: tuple[Any, ...]) -> dict[str, Any]:
-    tensors = len(LinearInputs._fields)
-    upstream, shortcut, wanted, *how = arguments[tensors:]
-    found = {"inputs": LinearInputs(*arguments[:tensors]), "chunking": Chunking(*how)}
-    return {
-        **found,
-        "upstream": upstream,
-        "shortcut": shortcut,
-        "wanted": wanted,
-        "options": options,
-    }
+def _weights_or_ones(weights: Tensor | None, inputs: LinearInputs, chunking: Chunking) -> Tensor:
+    if weights is not None:
+        return weights
+    return inputs.hidden.new_ones(len(inputs.hidden), dtype=statistics_dtype(chunking.dtype))
 
 
-def _fake(options: Options, *arguments: Any) -> tuple[Tensor | None, ...]:
-    call = _named(options, arguments)
-    dtype = call["chunking"].dtype
-    return tuple(allocate_linear_results(call["inputs"], call["wanted"], dtype, options.task))
+def backward(call: BackwardCall) -> Gradients:
+    """The wanted gradients, for `factor` times `upstream`. It overwrites logits that are held.
+
+    A loss's sums need no GEMM, and do not come here.
+    """
+    inputs, upstream, factor, saved, wanted, hold, chunking, options = call
+    stats, held = saved.stats, saved.held
+    dtypes = gradient_dtypes(inputs, chunking)
+    if hold == "sums" and _is_zero(upstream.entropy):
+        gradient = frozen_token_gradient(inputs, saved, upstream, chunking, options)
+        return from_sums(Held(hidden_sum=gradient), None, dtypes)
+    run = _Pass(inputs, wanted, chunking, options)
+    if not run.rows.count:
+        empty = allocate_gradients(inputs, wanted, chunking)
+        return Gradients(*[x if x is None else x.zero_() for x in empty])
+    if options.task != TOKEN_STATS and (hold != "gradient" or chunking.dtype == torch.float16):
+        upstream = Upstream(_weights_or_ones(upstream.value, inputs, chunking))
+    upstream = run.scaled(upstream)
+    if hold == "gradient":
+        assert held is not None
+        return run.multiply_whole(held, factor)
+
+    if hold == "logits":
+        out = Held(held)
+    else:
+        whole = memory.multiplies_whole(inputs, wanted, chunking)
+        out = run.start(allocate_held(inputs, wanted, "gradient" if whole else "sums", chunking))
+    for span, chunk in run.chunks(out.whole, has_logits=hold == "logits"):
+        saved_stats = None if stats is None else run.rows.take(stats, span).T.contiguous()
+        losses.write_gradient(chunk, saved_stats, run.share(upstream, span), chunking, options)
+        if out.whole is None:
+            run.add_to_sums(chunk.logits, span, out)
+    del chunk  # its buffers make room for the gradients
+    return (
+        from_sums(out, factor, dtypes)
+        if out.whole is None
+        else run.multiply_whole(out.whole, factor)
+    )
 
 
-_LINEAR_CHUNKS = Operator(
-    "linear_chunks(str options, Tensor hidden, Tensor linear_weight, Tensor? bias, Tensor? target, "
-    "Tensor? weight, Tensor? teacher_hidden, Tensor? teacher_weight, Tensor? teacher_bias, "
-    "Tensor? upstream, Tensor? shortcut, bool[] wanted, str backend, ScalarType dtype, "
-    "ScalarType? teacher_dtype, bool float32_logits, SymInt chunk_size, str? group)"
-    " -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
-    run=lambda options, *arguments: tuple(_linear_chunks(**_named(options, arguments))),
-    fake=_fake,
-)
-
-
-def linear_chunks(
-    chunking: Chunking,
-    inputs: LinearInputs,
-    options: Options,
-    *,
-    wanted: Sequence[bool],
-    upstream: Tensor | None = None,
-    shortcut: Tensor | None = None,
-) -> LinearResults:
-    found = _LINEAR_CHUNKS(options, *inputs, upstream, shortcut, list(wanted), *chunking)
-    return LinearResults(*found)
+def _is_zero(upstream: Tensor | None) -> bool:
+    """A compiled graph passes zeros for a result that it does not use."""
+    if upstream is None:
+        return True
+    return not policy_for(upstream.device).is_capturing() and not upstream.any()

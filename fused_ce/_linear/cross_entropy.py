@@ -9,11 +9,12 @@ from torch import Tensor
 from .._autograd import needs_gradient, needs_plain_torch
 from .._device import is_autocast
 from .._kernels import reference
-from .._kernels.arguments import Chunking, Options
+from .._kernels.arguments import Options
 from .._logits.cross_entropy import cross_entropy
 from .._logits.token_stats import TokenStats, token_stats
 from .._options import (
     check_class_weight,
+    check_flag,
     check_index_target,
     check_reduction,
     check_sample_weight,
@@ -23,17 +24,17 @@ from .._options import (
     make_options,
     on_device,
 )
-from .autograd import LinearLossFunction, LinearPlan
+from .arguments import Chunking, LinearInputs, Reports, logits_dtype_of
+from .autograd import LinearPlan, run
 from .head import (
     check_chunking,
     check_head,
     checked_logits_dtype,
     flatten_positions,
     plan_chunks,
-    wanted_gradients,
     whole_logits,
 )
-from .token_stats import ShardStats
+from .token_stats import ShardStats, shard_stats
 
 
 @overload
@@ -146,8 +147,7 @@ def linear_cross_entropy(
     soft = isinstance(target, Tensor) and tuple(target.shape) == (*positions, *outputs)
     if soft and ignore_index is not None:
         raise RuntimeError("ignore_index cannot be specified when target contains probabilities")
-    if not isinstance(return_stats, bool):
-        raise TypeError(f"return_stats must be a bool, not {type(return_stats).__name__}")
+    check_flag("return_stats", return_stats)
     if soft and return_stats:
         raise ValueError("return_stats needs class indices as the target, not probabilities")
     ignore_index = -100 if ignore_index is None else ignore_index
@@ -249,26 +249,19 @@ def chunked_cross_entropy(
         factors = torch.where(indices != options.ignore_index, factors, 0)
     if reduction == "mean" and denominator is None:
         denominator = reference.mean_divisor(indices, weight, factors, options.ignore_index)
-    logits_dtype = torch.float32 if chunking.float32_logits else chunking.dtype
+    logits_dtype = logits_dtype_of(chunking.dtype, chunking)
     plan = LinearPlan(
         chunking,
         options,
-        wanted_gradients(input, linear_weight, linear_bias),
         reduction,
         loss_dtype(logits_dtype, is_autocast(input.device), out_dtype),
         sample_weight=factors,
         divisor=None if denominator is None else on_device(denominator, input),
+        reports=Reports(token_stats=return_stats),
         group=group,
-        return_stats=return_stats,
     )
-    constants = {"target": indices, "weight": weight}
     hidden = flatten_positions(input)
-    found = LinearLossFunction.apply(hidden, linear_weight, linear_bias, constants, plan)
-    loss = found[0] if return_stats else found
-    loss = loss.view(target.shape) if reduction == "none" else loss
-    if not return_stats:
-        return loss, None
-    _, rows, prediction, stats = found
-    log_prob, entropy, logsumexp, top_logit = [row.view(target.shape).clone() for row in rows]
-    prediction = prediction.view(target.shape)
-    return loss, ShardStats(log_prob, entropy, logsumexp, prediction, top_logit, stats)
+    found = run(LinearInputs(hidden, linear_weight, linear_bias, indices, weight), plan)
+    assert found.loss is not None
+    loss = found.loss.view(target.shape) if reduction == "none" else found.loss
+    return loss, shard_stats(found, input, target) if return_stats else None

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._autograd import needs_gradient, needs_plain_torch
 from .._compat import replace
-from .._kernels.arguments import DIVERGENCE, LinearInputs, statistics_dtype
+from .._kernels.arguments import DIVERGENCE, statistics_dtype
 from .._options import (
     check_mask,
     check_reduction,
@@ -13,7 +13,9 @@ from .._options import (
     on_device,
     target_from_mask,
 )
-from .autograd import LinearLossFunction, LinearPlan, composed
+from .._saved import saveable
+from .arguments import LinearInputs
+from .autograd import LinearPlan, composed, run
 from .head import (
     TEACHER,
     check_chunking,
@@ -22,7 +24,6 @@ from .head import (
     checked_logits_dtype,
     flatten_positions,
     plan_chunks,
-    wanted_gradients,
 )
 
 
@@ -69,37 +70,37 @@ def linear_kl_div(
     for each in (dtype, teacher_dtype):
         checked_logits_dtype(each, logits_dtype)
 
-    obstacle = needs_plain_torch(
+    fallback_reason = needs_plain_torch(
         input, linear_weight, linear_bias, target_input, target_weight, target_bias, mask
     )
     if needs_gradient(denominator):
-        obstacle = "the kernels give no gradient for the denominator"
+        fallback_reason = "the kernels give no gradient for the denominator"
     if teacher_dtype == torch.float64 and dtype != torch.float64:
-        obstacle = f"the kernels do not take {teacher_dtype}"
+        fallback_reason = f"the kernels do not take {teacher_dtype}"
     hidden = flatten_positions(input)
     if mask is None and hidden.shape[0] == 0:  # so that backward knows that no row counts
         mask = hidden.new_ones(0, dtype=torch.bool)
     if reduction == "mean" and denominator is None:
         denominator = hidden.shape[0] if mask is None else mask.sum()
-    chunking = plan_chunks(input, dtype, logits_dtype, chunk_size, obstacle)
+    chunking = plan_chunks(input, dtype, logits_dtype, chunk_size, fallback_reason)
     plan = LinearPlan(
         replace(chunking, teacher_dtype=teacher_dtype),
         options,
-        wanted_gradients(input, linear_weight, linear_bias),
         reduction,
         statistics_dtype(dtype),
         divisor=None if denominator is None else on_device(denominator, input),
     )
-    constants = {
-        "target": None if mask is None else target_from_mask(mask),
-        "teacher_hidden": flatten_positions(target_input.detach()),
-        "teacher_weight": target_weight.detach(),
-        "teacher_bias": None if target_bias is None else target_bias.detach(),
-    }
-    if obstacle:
-        loss = composed(LinearInputs(hidden, linear_weight, linear_bias, **constants), plan)[0]
-    else:
-        loss = LinearLossFunction.apply(hidden, linear_weight, linear_bias, constants, plan)
+    inputs = LinearInputs(
+        hidden,
+        linear_weight,
+        linear_bias,
+        None if mask is None else target_from_mask(mask),
+        teacher_hidden=saveable(flatten_positions(target_input.detach())),
+        teacher_weight=target_weight.detach(),
+        teacher_bias=None if target_bias is None else target_bias.detach(),
+    )
+    loss = composed(inputs, plan)[0] if fallback_reason else run(inputs, plan).loss
+    assert loss is not None
     return loss.view(input.shape[:-1]) if reduction == "none" else loss
 
 
@@ -114,5 +115,6 @@ def _check_pair(input: Tensor, weight: Tensor, target_input: Tensor, target_weig
     if target_weight.shape[0] != weight.shape[0]:
         raise ValueError(
             f"target_weight has {target_weight.shape[0]} classes, "
-            f"but linear_weight has {weight.shape[0]}"
+            f"but linear_weight has {weight.shape[0]}. If one head only pads the same vocabulary, "
+            f"slice it and its bias with [:{min(weight.shape[0], target_weight.shape[0])}]"
         )

@@ -1,6 +1,7 @@
-"""Products of 16-bit matrices with float32 results."""
+"""Matrix products that are summed in at least float32, by the fastest way that the device has."""
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Iterator
 
@@ -9,57 +10,164 @@ from torch import Tensor
 
 from .._device import policy_for
 
-# Of an operand that is widened: large enough for an efficient GEMM.
-_LEAST_BLOCK_ELEMENTS = 1 << 21
+# Tiles of this size make an efficient GEMM on a CPU. Larger ones only leave its cache.
+_TILE_ELEMENTS = 1 << 22
+# With so few rows, a CPU's dot products in 16 bits take less time than widening the weight does.
+_FEW_ROWS = 4
+# From this many times the alignment, padding adds at most 3% to a row.
+_LEAST_ALIGNED_BLOCKS = 32
+_FLOAT16_SHORTCUTS = ("allow_fp16_accumulation", "allow_fp16_reduced_precision_reduction")
 _flag_lock = threading.Lock()
+
+
+def spans(size: int, step: int) -> list[slice]:
+    """Cuts `size` into pieces of at most `step`, at round numbers. Nothing is one empty piece."""
+    if step >= size:
+        return [slice(0, size)]
+    step = max(1, step) if step < 64 else step // 64 * 64
+    return [slice(begin, min(size, begin + step)) for begin in range(0, size, step)]
+
+
+def _alignment(classes: int, device: torch.device, dtype: torch.dtype) -> int:
+    alignment = policy_for(device).gemm_alignment(dtype)
+    return alignment if classes >= alignment * _LEAST_ALIGNED_BLOCKS else 1
+
+
+def padded_width(classes: int, device: torch.device, dtype: torch.dtype) -> int:
+    """The stride at which rows of logits stay aligned."""
+    alignment = _alignment(classes, device, dtype)
+    return -(-classes // alignment) * alignment
+
+
+def class_spans(classes: int, device: torch.device, dtype: torch.dtype) -> list[slice]:
+    """The odd last classes, if any, and the aligned ones. That way the weight needs no padding."""
+    aligned = classes - classes % _alignment(classes, device, dtype)
+    return [slice(aligned, classes)] * (aligned < classes) + [slice(0, aligned)]
+
+
+def is_native(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether operands in this dtype are best multiplied as they are."""
+    return dtype.itemsize > 2 or policy_for(device).has_native_gemm(dtype)
 
 
 @contextlib.contextmanager
 def _float32_accumulation() -> Iterator[None]:
-    """torch refuses a float32 result while float16 accumulation is allowed."""
+    """Scaled sums would overflow float16, and torch refuses a float32 result beside one flag."""
     flags = torch.backends.cuda.matmul
     with _flag_lock:
-        allowed, flags.allow_fp16_accumulation = flags.allow_fp16_accumulation, False
+        allowed = [name for name in _FLOAT16_SHORTCUTS if getattr(flags, name)]
         try:
+            for name in allowed:
+                setattr(flags, name, False)
             yield
         finally:
-            flags.allow_fp16_accumulation = allowed
+            for name in allowed:
+                setattr(flags, name, True)
 
 
-def _spans(size: int, width: int, device: torch.device) -> list[slice]:
-    elements = max(_LEAST_BLOCK_ELEMENTS, policy_for(device).block_elements)
-    step = max(1, elements // max(1, width))
-    return [slice(begin, begin + step) for begin in range(0, max(1, size), step)]
+def multiply(
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    scratch: int,
+    *,
+    start: Tensor | None = None,
+    alpha: float | Tensor = 1.0,
+    may_round: bool = False,
+) -> None:
+    """out = start + alpha * a @ b, with temporaries of at most `scratch` bytes.
+
+    `start` is a row or `out` itself. With `may_round`, a product of bfloat16 operands may be
+    rounded to bfloat16 on its way to a float32 `out`.
+    """
+    if a.dtype != b.dtype:
+        return _multiply_widened(a, b, out, scratch, start, alpha)
+    native, is_number = is_native(a.device, a.dtype), not isinstance(alpha, Tensor)
+    if is_number and out.dtype == a.dtype:
+        if native or (len(a) <= _FEW_ROWS and a.stride(1) == b.stride(0) == 1):
+            return _one_gemm(a, b, out, start, float(alpha))
+    elif native:
+        mixed = a.dtype.itemsize == 2 and policy_for(a.device).has_mixed_gemm(a.device, a.dtype)
+        if mixed and is_number and out.dtype == torch.float32:
+            return _one_gemm(a, b, out, start, float(alpha))
+        if mixed or a.dtype.itemsize > 2 or (may_round and a.dtype == torch.bfloat16):
+            dtype = torch.float32 if mixed else a.dtype
+            return _multiply_in_tiles(a, b, out, scratch, start, alpha, dtype)
+    return _multiply_widened(a, b, out, scratch, start, alpha)
 
 
-def multiply(a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False) -> None:
-    """Writes or adds a @ b to `out`, with no rounding to a narrower dtype on the way."""
-    if out.dtype == a.dtype:
-        out.addmm_(a, b) if accumulate else torch.mm(a, b, out=out)
-    elif policy_for(a.device).has_mixed_gemm(a.device, a.dtype):
+def _one_gemm(a: Tensor, b: Tensor, out: Tensor, start: Tensor | None, alpha: float) -> None:
+    if out.dtype != a.dtype:
+        if start is not None and start is not out:
+            out.copy_(start)
         with _float32_accumulation():
-            torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(accumulate), out=out)
+            beta = int(start is not None)
+            torch.addmm(out, a, b, out_dtype=out.dtype, beta=beta, alpha=alpha, out=out)
+    elif start is None and alpha == 1:
+        torch.mm(a, b, out=out)
     else:
-        _multiply_widened(a, b, out, accumulate)
+        addend, beta = (out, 0) if start is None else (start, 1)
+        scaled = a.dtype == torch.float16 and alpha != 1
+        with _float32_accumulation() if scaled else contextlib.nullcontext():
+            torch.addmm(addend, a, b, beta=beta, alpha=alpha, out=out)
 
 
-def _multiply_widened(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
-    """Cuts the longest dimension, which is the classes, so that the wide copies stay small."""
-    (m, k), n, wide = a.shape, b.shape[1], out.dtype
-    if k >= max(m, n):
-        for i, at in enumerate(_spans(k, max(m, n), a.device)):
-            multiply(a[:, at].to(wide), b[at].to(wide), out, accumulate or i > 0)
-    elif m >= n:
-        b = b.to(wide)
-        for at in _spans(m, k, a.device):
-            multiply(a[at].to(wide), b, out[at], accumulate)
+def _tile_elements(scratch: int, device: torch.device) -> int:
+    return min(scratch // 4, max(_TILE_ELEMENTS, policy_for(device).block_elements))
+
+
+def _halved(size: int) -> int:
+    return -(-size // 128) * 64 if size > 64 else -(-size // 2)
+
+
+def _store(
+    product: Tensor,
+    out: Tensor,
+    at: tuple[slice, slice],
+    start: Tensor | None,
+    alpha: float | Tensor,
+) -> None:
+    if isinstance(alpha, Tensor) or alpha != 1:
+        product = product.to(torch.promote_types(product.dtype, torch.float32)).mul_(alpha)
+    if start is out:
+        out[at].add_(product)
     else:
-        a = a.to(wide)
-        for at in _spans(n, k, a.device):
-            multiply(a, b[:, at].to(wide), out[:, at], accumulate)
+        out[at].copy_(product if start is None else product.add_(start[at[1]]))
 
 
-def add_rows(matrix: Tensor, out: Tensor) -> None:
-    """Adds the sum of the rows. In blocks, since a CPU widens all that it is about to sum."""
-    for at in _spans(matrix.shape[1], len(matrix), matrix.device):
-        out[at] += matrix[:, at].sum(0, dtype=out.dtype)
+def _multiply_in_tiles(
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    scratch: int,
+    start: Tensor | None,
+    alpha: float | Tensor,
+    dtype: torch.dtype,
+) -> None:
+    """For a GEMM that gives its product in `dtype`, and cannot finish it."""
+    m, n = out.shape
+    while 2 * m * n > _tile_elements(scratch, a.device):  # a CPU widens what it adds
+        m, n = (_halved(m), n) if m >= n else (m, _halved(n))
+    for rows, columns in itertools.product(spans(len(out), m), spans(out.shape[1], n)):
+        product = torch.empty_like(out[rows, columns], dtype=dtype)
+        _one_gemm(a[rows], b[:, columns], product, None, 1.0)
+        _store(product, out, (rows, columns), start, alpha)
+
+
+def _multiply_widened(
+    a: Tensor, b: Tensor, out: Tensor, scratch: int, start: Tensor | None, alpha: float | Tensor
+) -> None:
+    """In float32 tiles that are near to cubes, which have the most work for what is widened."""
+    m, n, k = whole = [len(a), b.shape[1], len(b)]
+    while m * k + k * n + m * n > _tile_elements(scratch, a.device):
+        if m >= max(n, k):
+            m = _halved(m)
+        else:
+            n, k = (_halved(n), k) if n >= k else (n, _halved(k))
+    row_spans, column_spans, (first, *rest) = map(spans, whole, (m, n, k))
+    for rows, columns in itertools.product(row_spans, column_spans):
+        product = torch.mm(a[rows, first].float(), b[first, columns].float())
+        for inner in rest:
+            product.addmm_(a[rows, inner].float(), b[inner, columns].float())
+        _store(product, out, (rows, columns), start, alpha)
+        del product  # before the next one is made

@@ -6,12 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._autograd import needs_gradient
 from .._device import is_autocast
-from .._kernels.arguments import Chunking
 from .._kernels.choice import choose, choose_for
 from .._options import check_integer, check_logits
 from .._parallel.dtensor import is_dtensor
+from .arguments import Chunking, Wanted
 
 STUDENT = ("input", "linear_weight", "linear_bias")
 TEACHER = ("target_input", "target_weight", "target_bias")
@@ -30,7 +29,7 @@ def check_head(
             raise TypeError(
                 f"{name} is a DTensor. Under FSDP2, compute the loss in the forward of the module "
                 "that owns the weight, or pass full_tensor(). For a head that is split by "
-                "vocabulary, give to_local() to vocab_parallel_linear_cross_entropy"
+                "vocabulary, give to_local() to a loss of fused_ce.distributed"
             )
         if tensor.device != input.device:
             raise RuntimeError(
@@ -88,19 +87,25 @@ def plan_chunks(
     dtype: torch.dtype,
     logits_dtype: torch.dtype | None,
     chunk_size: int | None,
-    obstacle: str | None = None,
+    fallback_reason: str | None = None,
 ) -> Chunking:
-    """`obstacle` says why the call has to run on torch operations, if it does."""
-    backend, _ = choose(input.device, obstacle) if obstacle else choose_for(input.device, dtype)
+    """`fallback_reason` says why the call has to run on torch operations, if it does."""
+    device = input.device
+    backend, _ = choose(device, fallback_reason) if fallback_reason else choose_for(device, dtype)
     rows = 0 if chunk_size is None else int(chunk_size)
     return Chunking(backend, dtype, float32_logits=logits_dtype == torch.float32, chunk_size=rows)
 
 
-def wanted_gradients(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[bool, bool, bool]:
-    return needs_gradient(input), needs_gradient(weight), needs_gradient(bias)
+def wanted_gradients(input: Tensor, weight: Tensor, bias: Tensor | None) -> Wanted:
+    tracks, of_bias = torch.is_grad_enabled(), bias is not None and bias.requires_grad
+    return Wanted(
+        tracks and input.requires_grad, tracks and weight.requires_grad, tracks and of_bias
+    )
 
 
 def flatten_positions(input: Tensor) -> Tensor:
+    if input.dim() == 2:
+        return input
     return input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
 
 

@@ -1,115 +1,192 @@
 """Token statistics for K targets at each position, from the kernels for one.
 
-The gradient is that of the entropy and logsumexp, except in the K target columns.
+The kernel is given the likeliest target, the only one that can be confident. The others' log_prob
+follows from their distance to it, and their columns of the gradient are computed apart.
+
+`target` is (positions, K). Without `normalized`, a target's value is its logit, after any scale
+and cap, in place of its log-probability.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._compat import replace
 from .._kernels import operators
-from .._kernels.arguments import Inputs, Options, Results, gain_of
-from .._kernels.blocks import log_of_sum
+from .._kernels.arguments import Inputs, Options, Results, gain_of, statistics_dtype
 from .._kernels.checks import check_targets
-from .._options import target_from_mask
+
+# Up to this many classes for each target, a table of all classes is faster than a sort.
+_CLASSES_PER_TARGET_IN_A_TABLE = 16
 
 
-def _columns(target: Tensor, options: Options) -> Tensor:
-    """An ignored entry stands for column 0, with no upstream gradient."""
-    return torch.where(target != options.ignore_index, target, 0)
+class Upstream(NamedTuple):
+    """The gradients of the three fields."""
+
+    targets: Tensor  # (positions, K)
+    entropy: Tensor
+    logsumexp: Tensor
 
 
-def _for_kernels(logits: Tensor, target: Tensor, options: Options) -> tuple[Inputs, Options]:
-    kept = (target != options.ignore_index).any(1)
-    return Inputs(logits, target_from_mask(kept)), replace(options, ignore_index=-100)
+def split_rows(rows: Tensor) -> Upstream:
+    """From K rows for the targets, then one for the entropy and one for logsumexp."""
+    targets, entropy, logsumexp = rows.split([rows.shape[0] - 2, 1, 1])
+    return Upstream(targets.T, entropy.squeeze(0), logsumexp.squeeze(0))
 
 
-def _index(logits: Tensor, target: Tensor, options: Options) -> tuple[Tensor, ...]:
-    rows, inner = torch.arange(len(target), device=target.device)[:, None], logits.shape[-2]
-    places = (rows,) if logits.dim() == 2 else (rows // inner, rows % inner)
-    return *places, _columns(target, options)
+def join_rows(targets: Tensor, entropy: Tensor, logsumexp: Tensor) -> Tensor:
+    return torch.cat([targets.T, entropy[None], logsumexp[None]])
+
+
+def columns_of(target: Tensor, options: Options) -> Tensor:
+    """An ignored entry stands for column 0."""
+    if options.ignore_index < 0:  # in one launch
+        return target.clamp(min=0)
+    return torch.where(target == options.ignore_index, 0, target)
 
 
 def target_logits(logits: Tensor, target: Tensor, options: Options) -> Tensor:
-    """(positions, K), as the target is."""
-    return logits[_index(logits, target, options)]
+    """In the statistics' dtype, and shaped as the target is."""
+    found = logits.gather(-1, columns_of(target, options).reshape(*logits.shape[:-1], -1))
+    return found.reshape(target.shape).to(statistics_dtype(logits.dtype))
 
 
-def write_targets(logits: Tensor, target: Tensor, options: Options, values: Tensor) -> None:
-    logits.index_put_(_index(logits, target, options), values.to(logits.dtype))
+def write_columns(logits: Tensor, columns: Tensor, values: Tensor) -> Tensor:
+    """Not by scatter_, which on the CPU makes a float32 copy of 16-bit logits."""
+    rows, inner = torch.arange(columns.shape[0], device=columns.device)[:, None], logits.shape[-2]
+    places = (rows,) if logits.dim() == 2 else (rows // inner, rows % inner)
+    return logits.index_put_((*places, columns), values.to(logits.dtype))
 
 
-def _capped(backend: str, x: Tensor, options: Options) -> Tensor:
-    """By the backend's own tanh, so that a target at the maximum cancels it exactly."""
-    alone = Inputs(x.reshape(-1, 1), x.new_zeros(x.numel(), dtype=torch.int64))
-    found = operators.forward(backend, alone, replace(options, ignore_index=-100))
-    return found.stats[0].view_as(x)
+def _likeliest(x: Tensor, kept: Tensor) -> Tensor:
+    """(positions, 1): which of the K entries it is. A kept one wins, even at -inf."""
+    keys = x.clamp(min=torch.finfo(x.dtype).min).masked_fill_(~kept, -torch.inf)
+    return keys.max(1, keepdim=True).indices
 
 
-def forward(backend: str, inputs: Inputs, options: Options) -> Results:
-    """The value has K rows of log_prob, then entropy and logsumexp."""
-    logits, target = inputs.logits, inputs.target
-    assert target is not None
+def capped(x: Tensor, options: Options) -> Tensor:
+    """u, where the logit is gain * u."""
+    return (x * (options.logit_scale / options.softcap)).tanh_() if options.softcap > 0 else x
+
+
+def statistics(
+    backend: str, logits: Tensor, target: Tensor, options: Options, normalized: bool = True
+) -> tuple[Tensor, Results]:
+    """Each target's value, and the kernel's results."""
+    if target.shape[1] == 1 and normalized:
+        found = operators.forward(backend, Inputs(logits, target.view(-1)), options)
+        return split_rows(found.value).targets, found
     check_targets(target, options.ignore_index, logits.shape[-1])
-    found = operators.forward(backend, *_for_kernels(logits, target, options))
-    top, excess = found.stats[0, :, None], found.stats[1, :, None]
-    u = target_logits(logits, target, options).to(top.dtype).contiguous()
-    u = _capped(backend, u, options) if options.softcap > 0 else u
-    log_prob = gain_of(options) * (u - top) - log_of_sum(excess)
-    log_prob = torch.where(target != options.ignore_index, log_prob, 0)
-    return replace(found, value=torch.cat([log_prob.T, found.value[1:]]))
+    x, kept = target_logits(logits, target, options), target != options.ignore_index
+    best = _likeliest(x, kept)
+    found = operators.forward(backend, Inputs(logits, target.gather(1, best).view(-1)), options)
+    values = capped(x, options)
+    if normalized:  # both terms are at most 0, so nothing cancels
+        distance = (values - values.gather(1, best)).masked_fill_(x == x.gather(1, best), 0)
+        values = distance.mul_(gain_of(options)).add_(split_rows(found.value).targets)
+    else:
+        values = values * gain_of(options)
+    return values.masked_fill_(~kept, 0), found
 
 
-def sum_over_repeats(values: Tensor, target: Tensor, options: Options) -> Tensor:
+def sum_over_repeats(values: Tensor, columns: Tensor, classes: int) -> Tensor:
     """Gives each entry the sum of `values` over the entries that name its column."""
-    columns = _columns(target, options)
-    slot = torch.searchsorted(columns.sort().values, columns)
+    count = columns.shape[1]
+    if classes > _CLASSES_PER_TARGET_IN_A_TABLE * count:
+        columns, classes = torch.searchsorted(columns.sort().values, columns), count
     # A GPU adds in no fixed order, which float64 hides.
     wide = values.double() if values.is_cuda else values
-    return torch.zeros_like(wide).scatter_add(1, slot, wide).gather(1, slot).to(values.dtype)
+    sums = wide.new_zeros(columns.shape[0], classes).scatter_add_(1, columns, wide)
+    return sums.gather(1, columns).to(values.dtype)
 
 
-def split_upstream(upstream: Tensor, target: Tensor, options: Options) -> tuple[Tensor, Tensor]:
-    """log_prob is z[target] - logsumexp: the upstream gradients of z[target], and of the kernel."""
-    of_targets = torch.where(target != options.ignore_index, upstream[:-2].T, 0)
-    of_logsumexp = upstream[-1] - of_targets.sum(1)
-    return of_targets, torch.stack([torch.zeros_like(of_logsumexp), upstream[-2], of_logsumexp])
+class TargetGradient(NamedTuple):
+    """The gradient in the target columns before any rounding, and how to get the rest."""
+
+    columns: Tensor  # (positions, K). An ignored entry repeats the likeliest.
+    values: Tensor  # the whole gradient of each entry's column
+    kernel_target: Tensor
+    kernel_upstream: Tensor
 
 
 def target_gradient(
-    backend: str, x: Tensor, target: Tensor, options: Options, stats: Tensor, upstream: Tensor
+    backend: str,
+    x: Tensor,
+    target: Tensor,
+    classes: int,
+    options: Options,
+    stats: Tensor,
+    upstream: Upstream,
+    normalized: bool = True,
+) -> TargetGradient:
+    """From the `target_logits` alone."""
+    kept, by_entry = target != options.ignore_index, replace(options, ignore_index=-100)
+    if target.shape[1] == 1 and normalized:
+        rows, entry = join_rows(*upstream), torch.where(kept, 0, -100).view(-1)
+        values = operators.backward(backend, Inputs(x, entry), by_entry, stats=stats, upstream=rows)
+        return TargetGradient(columns_of(target, options), values, target.view(-1), rows)
+
+    best = _likeliest(x, kept)
+    likeliest = target.gather(1, best)
+    is_likeliest = (target == likeliest).logical_or_(~kept)
+    columns = torch.where(kept, target, columns_of(likeliest, options))
+    # The kernel takes the likeliest target's upstream gradient, and the others' part in logsumexp.
+    others = torch.where(kept, upstream.targets, 0)
+    own, of_logsumexp = torch.zeros_like(upstream.logsumexp), upstream.logsumexp
+    if normalized:
+        own = torch.where(is_likeliest, others, 0).sum(1)
+        of_logsumexp = of_logsumexp - others.masked_fill_(is_likeliest, 0).sum(1)
+    rows = join_rows(own[:, None], upstream.entropy, of_logsumexp)
+    entry = torch.where(kept.gather(1, best), best, -100).view(-1)
+    values = operators.backward(backend, Inputs(x, entry), by_entry, stats=stats, upstream=rows)
+
+    direct = sum_over_repeats(others, columns, classes)
+    if options.softcap > 0:  # an ignored position may hold NaN
+        direct = torch.where(direct != 0, direct * (1 - capped(x, options).square()), 0)
+    values = values.add_(direct.mul_(options.logit_scale))
+    values = torch.where(is_likeliest, values.gather(1, best), values)
+    return TargetGradient(columns, values, likeliest.view(-1), rows)
+
+
+def gradient(
+    backend: str,
+    logits: Tensor,
+    target: Tensor,
+    options: Options,
+    stats: Tensor,
+    upstream: Upstream,
+    normalized: bool = True,
+    inplace: bool = False,
 ) -> Tensor:
-    """The whole gradient in the target columns, whose logits are `x`, before any rounding."""
-    x = x.to(stats.dtype).contiguous()
-    of_targets, of_kernel = split_upstream(upstream, target, options)
-    shared = operators.backward(
-        backend, *_for_kernels(x, target, options), stats=stats, upstream=of_kernel
-    )
-    own = sum_over_repeats(of_targets, target, options) * options.logit_scale
-    if options.softcap > 0:
-        own = torch.where(own != 0, own * (1 - _capped(backend, x, options).square()), 0)
-    return shared + own
+    """The gradient of the logits, which `inplace` writes over them."""
+
+    def from_kernel(one_target: Tensor, rows: Tensor) -> Tensor:
+        call = (backend, Inputs(logits, one_target), options)
+        if not inplace:
+            return operators.backward(*call, stats=stats, upstream=rows)
+        operators.backward_into(*call, stats=stats, upstream=rows, gradient=logits)
+        return logits
+
+    if target.shape[1] == 1 and normalized:
+        return from_kernel(target.view(-1), join_rows(*upstream))
+    x, classes = target_logits(logits, target, options), logits.shape[-1]
+    exact = target_gradient(backend, x, target, classes, options, stats, upstream, normalized)
+    found = from_kernel(exact.kernel_target, exact.kernel_upstream)
+    return write_columns(found, exact.columns, exact.values)
+
+
+def forward(backend: str, inputs: Inputs, options: Options) -> Results:
+    """As the forward operator, with K rows of log_prob."""
+    assert inputs.target is not None
+    log_prob, found = statistics(backend, inputs.logits, inputs.target, options)
+    _, entropy, logsumexp = found.value.unbind()
+    return replace(found, value=join_rows(log_prob, entropy, logsumexp))
 
 
 def backward(
-    backend: str,
-    inputs: Inputs,
-    options: Options,
-    *,
-    stats: Tensor,
-    upstream: Tensor,
-    inplace: bool = False,
+    backend: str, inputs: Inputs, options: Options, *, stats: Tensor, upstream: Tensor
 ) -> Tensor:
-    logits, target = inputs.logits, inputs.target
-    assert target is not None
-    x = target_logits(logits, target, options)
-    exact = target_gradient(backend, x, target, options, stats, upstream)
-    call = (backend, *_for_kernels(logits, target, options))
-    of_kernel = split_upstream(upstream, target, options)[1]
-    if inplace:
-        gradient = logits
-        operators.backward_into(*call, stats=stats, upstream=of_kernel, gradient=gradient)
-    else:
-        gradient = operators.backward(*call, stats=stats, upstream=of_kernel)
-    write_targets(gradient, target, options, exact)
-    return gradient
+    """As the backward operator, with K rows of log_prob."""
+    assert inputs.target is not None
+    return gradient(backend, inputs.logits, inputs.target, options, stats, split_rows(upstream))

@@ -10,15 +10,11 @@ import torch
 
 from fused_ce._kernels import operators
 from fused_ce._kernels.arguments import (
-    DIVERGENCE,
     TOKEN_STATS,
-    Chunking,
     Inputs,
-    LinearInputs,
     Options,
 )
 from fused_ce._kernels.backends import BACKENDS
-from fused_ce._linear import chunks
 from fused_ce._parallel.exchange import local_statistics
 
 from ..support import backends
@@ -68,19 +64,6 @@ def test_opcheck(variant):
             ("merge", lambda: operators.merge(*call, messages=messages, reduction="mean")),
         ):
             opcheck(getattr(BACKENDS[name].operators, operator), run)
-
-
-@pytest.mark.parametrize("task", range(3))
-def test_opcheck_of_the_linear_loop(device, task):
-    hidden, weight = torch.randn(6, 4, device=device), torch.randn(9, 4, device=device)
-    target = make_target(hidden)
-    inputs = LinearInputs(hidden, weight, weight[:, 0], target)
-    if task == TOKEN_STATS:
-        inputs = inputs._replace(target=torch.stack([target, target.roll(1)], 1))
-    if task == DIVERGENCE:
-        inputs = inputs._replace(teacher_hidden=hidden.flip(0), teacher_weight=weight.flip(0))
-    call = (Chunking(device, torch.bfloat16, chunk_size=4), inputs, Options(task))
-    opcheck(chunks._LINEAR_CHUNKS, lambda: chunks.linear_chunks(*call, wanted=[True] * 3))
 
 
 @pytest.mark.parametrize(

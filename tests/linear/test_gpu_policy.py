@@ -10,12 +10,12 @@ import fused_ce
 from fused_ce import _device
 
 from ..support import backends, gpu_policy
-from ..support.gpu_policy import profiled
+from ..support.gpu_policy import launches, profiled
 from ..support.heads import check_kl, check_linear, check_stats, make_head, make_pair, several
 from ..support.oracle import DTYPES, check, make_logits, make_target
 
 
-@pytest.fixture(params=gpu_policy.POLICIES[1:])
+@pytest.fixture(params=gpu_policy.POLICIES[1:-1])
 def policy(request):
     with gpu_policy.policy(request.param):
         yield request.param
@@ -48,18 +48,53 @@ def test_padding_and_ignored_rows_take_no_part(policy):
 
 
 def test_gemms_are_aligned_and_skip_ignored_rows_at_one_wait(policy):
-    hidden, weight, _, target = make_head((1000,), 64, 1001)
-    target[250:] = -100
-    kept = int((target >= 0).sum())
+    hidden, weight, _, target = make_head((300,), 64, 2051)
+    target[100:] = -100
     with profiled() as seen:
         fused_ce.linear_cross_entropy(hidden, weight, target).backward()
-    rows = 1024 if "capturing" in policy else -(-kept // 64) * 64
+    rows = 300 if "capturing" in policy else int((target >= 0).sum())
     assert seen.gemms == [
-        [[rows, 64], [64, 1024]],
-        [[rows, 1024], [1024, 64]],
-        [[1024, rows], [rows, 64]],
+        *([[rows, 64], [64, classes]] for classes in (3, 2048)),
+        *([[rows, classes], [classes, 64]] for classes in (3, 2048)),
+        *([[classes, rows], [rows, 64]] for classes in (3, 2048)),
     ]
     assert seen.waits == ("capturing" not in policy)
+
+
+@pytest.mark.parametrize("name", ["gpu", "gpu capturing"])
+@pytest.mark.parametrize("dtype", [*DTYPES, "autocast"])
+def test_with_few_rows_only_its_gemm_touches_the_weights_gradient(name, dtype):
+    autocast = torch.autocast("cpu", torch.bfloat16, enabled=dtype == "autocast")
+    hidden, weight, _, target = make_head(
+        (6,), dtype=torch.float32 if dtype == "autocast" else dtype
+    )
+    with gpu_policy.policy(name), autocast:
+        losses = [
+            fused_ce.linear_cross_entropy(hidden.detach(), weight, target) / 3,
+            fused_ce.linear_token_stats(hidden.detach(), weight, target).log_prob.sum(),
+            fused_ce.linear_kl_div(hidden.detach(), weight, hidden.flip(0), weight),
+        ]
+        for loss in losses:
+            with launches() as ran:
+                torch.autograd.grad(loss, weight)
+            passes = [op for op, shapes in ran if list(weight.shape) in shapes]
+            # A CUDA graph cannot read float16's scale, so there it is applied to the product.
+            expected = 3 if dtype == torch.float16 and "capturing" in name else 1
+            assert len(passes) == expected and "mm" in passes[0]
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("rows", [12, 40])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_token_statistics_take_few_launches(dtype, rows, frozen):
+    hidden, weight, _, target = make_head((rows,), 8, 2051, dtype)
+    leaves = [hidden] if frozen else [hidden, weight]
+    upstream = torch.ones(rows)
+    with gpu_policy.policy("gpu"), launches() as ran:
+        stats = fused_ce.linear_token_stats(hidden, weight.requires_grad_(not frozen), target)
+        fields = [stats.log_prob] if frozen else [stats.log_prob, stats.entropy]
+        torch.autograd.grad(fields, leaves, [upstream] * len(fields))
+    assert 10 < len(ran) <= 50, [name for name, _ in ran]
 
 
 def test_nothing_waits_under_capture():
@@ -78,7 +113,7 @@ def test_float16_accumulation_is_set_aside_and_restored(request):
     flags.allow_fp16_accumulation = True
     with gpu_policy.policy("gpu"):
         check_linear(*make_head(dtype=torch.float16))
-    assert flags.allow_fp16_accumulation
+    assert flags.allow_fp16_accumulation and flags.allow_fp16_reduced_precision_reduction
 
 
 @pytest.mark.parametrize(

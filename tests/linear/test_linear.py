@@ -90,24 +90,24 @@ def test_float64_and_one_unbatched_row():
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize("learners", list(itertools.product([False, True], repeat=3)))
-def test_exactly_the_gradients_and_gemms_asked_for(reduction, learners):
+@pytest.mark.parametrize("trained", list(itertools.product([False, True], repeat=3)))
+def test_exactly_the_gradients_and_gemms_asked_for(reduction, trained):
     *tensors, target = make_head((20,))
     hidden, weight, bias = (
-        t.requires_grad_(flag) for t, flag in zip(tensors, learners, strict=True)
+        t.requires_grad_(flag) for t, flag in zip(tensors, trained, strict=True)
     )
     with torch.profiler.profile(record_shapes=True) as profile:
         loss = linear_cross_entropy(hidden, weight, target, linear_bias=bias, reduction=reduction)
-        if any(learners):
+        if any(trained):
             loss.sum().backward()
-    assert [t.grad is not None for t in tensors] == list(learners)
+    assert [t.grad is not None for t in tensors] == list(trained)
     gemms = [e for e in profile.events() if e.name in ("aten::mm", "aten::addmm", "aten::addmm_")]
-    assert len(gemms) == 1 + sum(learners[:2]) + (reduction == "none" and any(learners))
+    assert len(gemms) == 1 + sum(trained[:2]) + (reduction == "none" and any(trained[1:]))
     # Five of the twenty rows are ignored, and take no part.
     assert all(any(15 in shape for shape in e.input_shapes) for e in gemms)
     for tensor in tensors:
         tensor.grad = None
-    if any(learners):
+    if any(trained):
         check_linear(hidden, weight, bias, target, reduction=reduction)
 
 

@@ -40,7 +40,7 @@ def test_token_stats(backend, dtype):
 
 def test_a_frozen_head_keeps_the_small_gradient_of_a_confident_token(device):
     """softmax @ weight, once rounded, would cancel against the target's row to no correct digit."""
-    weight = torch.randn(50, 64, device=device).bfloat16()
+    weight = torch.randn(600, 64, device=device).bfloat16()
     target = torch.arange(6, device=device)
     hidden = (weight[target] / 4).requires_grad_()
     options = {"uses": [0], "logits_dtype": torch.float32}
@@ -48,7 +48,7 @@ def test_a_frozen_head_keeps_the_small_gradient_of_a_confident_token(device):
 
 
 @pytest.mark.parametrize(
-    ("learners", "field", "gemms"),
+    ("trained", "field", "gemms"),
     [
         (3, "log_prob", 4),
         (3, "entropy", 4),
@@ -58,12 +58,12 @@ def test_a_frozen_head_keeps_the_small_gradient_of_a_confident_token(device):
     ],
 )
 @pytest.mark.parametrize("targets", [lambda t: t, several])
-def test_the_gemms_of_token_stats(learners, field, gemms, targets):
+def test_the_gemms_of_token_stats(trained, field, gemms, targets):
     *tensors, target = make_head((20,))
-    hidden, weight, bias = (t.requires_grad_(i < learners) for i, t in enumerate(tensors))
+    hidden, weight, bias = (t.requires_grad_(i < trained) for i, t in enumerate(tensors))
     with profiled() as seen:
         stats = linear_token_stats(hidden, weight, targets(target), linear_bias=bias)
-        if learners:
+        if trained:
             getattr(stats, field).sum().backward()
     assert len(seen.gemms) == gemms
     assert all(15 in a for a, _ in seen.gemms)  # five of the twenty rows are ignored

@@ -60,9 +60,15 @@ def test_dpo(recipes, batch):
 def test_top_k_distillation(recipes, batch):
     hidden, head, target, log_p = batch
     kept, top = target != -100, (3 * torch.randn_like(log_p)).log_softmax(-1).topk(5)
+    top.values[0, 0, 3:], top.values[1, 0, 4], top.values[~kept] = (
+        -torch.inf,
+        -torch.inf,
+        -torch.inf,
+    )
     teacher = torch.zeros_like(log_p).scatter(-1, top.indices, top.values.softmax(-1))
     expected = F.kl_div(log_p[kept], teacher[kept], reduction="batchmean")
     classes = top.indices.masked_fill(~kept[..., None], -100)
+    classes[0, 0, 3:] = -100
     loss = recipes["top_k_distillation"](hidden, head, classes, top.values)
     assert_same(loss, expected, (hidden, head))
 

@@ -100,7 +100,7 @@ def test_the_linear_loss(device, reduction):
 
     compiled = torch.compile(f, fullgraph=True, dynamic=True)
     weight, bias = (torch.randn(shape, device=device).requires_grad_() for shape in ((11, 6), 11))
-    for shape in ((2, 5, 6), (3, 7, 6)):
+    for shape in ((2, 9, 6), (3, 7, 6)):  # few rows would take another graph
         x = torch.randn(shape, device=device)
         assert_compiled_matches(compiled, f, device, x, weight, bias, make_target(x, -1))
 
@@ -109,8 +109,8 @@ def test_a_graph_break_inside_the_linear_loss(monkeypatch):
     """Then forward is compiled as a frame of its own, and backward is not."""
     from fused_ce._linear import autograd
 
-    monkeypatch.setattr(autograd, "_gradients", torch.compiler.disable(autograd._gradients))
-    x, weight = torch.randn(4, 6, requires_grad=True), torch.randn(9, 6)
+    monkeypatch.setattr(autograd, "_backward", torch.compiler.disable(autograd._backward))
+    x, weight = torch.randn(40, 6, requires_grad=True), torch.randn(9, 6)
     target = make_target(x)
     expected = torch.autograd.grad(3 * linear_cross_entropy(x, weight, target), x)
     loss = 3 * torch.compile(linear_cross_entropy, backend="eager")(x, weight, target)
@@ -160,7 +160,7 @@ def linear_divergence(x, weight, target):
 def test_the_other_losses_from_hidden_states(device, f, learns):
     compiled = torch.compile(f, fullgraph=True, dynamic=True)
     weight = torch.randn(11, 6, device=device, requires_grad=learns)
-    for shape in ((2, 5, 6), (3, 7, 6)):
+    for shape in ((4, 9, 6), (5, 7, 6)):  # few rows would take another graph
         x = torch.randn(shape, device=device)
         assert_compiled_matches(compiled, f, device, x, weight, make_target(x, -1))
 
