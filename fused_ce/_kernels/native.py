@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from . import tuning
+from . import sources, tuning
 
 # In the order of Level in csrc/cpu/binding.cpp.
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
@@ -25,6 +25,11 @@ def load(name: str) -> str | None:
         return (
             f"{_PACKAGE} holds no {library.name}. If that is a source checkout, leave it or build "
             "there with `pip install -e .`; otherwise reinstall fused_ce."
+        )
+    if sources.is_outdated(library, name):
+        return (
+            f"{library} was built from other source than this checkout now holds. Run "
+            "`pip install .` there again, or `python setup.py build_ext --inplace`."
         )
     try:
         torch.ops.load_library(str(library))

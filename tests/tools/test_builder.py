@@ -3,13 +3,15 @@
 import ctypes
 import os
 import re
+import shutil
 from unittest import mock
 
 import pytest
 import torch
 
 from builder import libraries, ninja, nvcc, toolchain
-from builder.toolchain import BuildError, Torch
+from builder.toolchain import ROOT, BuildError, Torch
+from fused_ce._kernels import native
 
 NVCC = """#!/bin/sh
 case "$*" in
@@ -145,3 +147,21 @@ def test_the_driver_is_asked_for_its_release(tmp_path, monkeypatch):
     assert nvcc.driver_release() == 12
     monkeypatch.setattr(ctypes, "CDLL", lambda name: load(str(tmp_path / "absent")))
     assert nvcc.driver_release() is None
+
+
+@pytest.mark.parametrize(("changed", "loads"), [("position.h", False), ("cuda/rows.cuh", True)])
+def test_a_checkouts_library_is_refused_once_its_own_source_changes(
+    tmp_path, monkeypatch, changed, loads
+):
+    for folder in ("builder", "csrc"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    (tmp_path / "fused_ce").mkdir()
+    shutil.copy(ROOT / "fused_ce/_cpu.abi3.so", tmp_path / "fused_ce")
+    monkeypatch.setattr(native, "_PACKAGE", tmp_path / "fused_ce")
+    monkeypatch.setattr(torch.ops, "load_library", loader := mock.Mock())
+    monkeypatch.delenv("FUSED_CE_CPU_ISA", raising=False)
+    with (tmp_path / "csrc" / changed).open("a") as file:
+        file.write("// changed\n")
+    cause = native.load.__wrapped__("cpu")
+    assert loader.called == loads
+    assert cause is None if loads else "built from other source" in cause

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.install
 with_cuda = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 cpu_only = pytest.mark.skipif(bool(torch.version.cuda), reason="needs a CPU-only torch")
 
+WHERE = "import fused_ce; print(fused_ce.__file__)"
 NO_COMPILER = {"CXX": "no-such-compiler"}
 OFFLINE = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": ""}
 
@@ -33,7 +34,7 @@ def source(tmp_path):
     """A checkout. It has this one's objects, so that few tests wait for the compiler."""
     ignore = shutil.ignore_patterns(".*", "build", "dist", "out", "*.egg-info", "*.so", "*.missing")
     copy = shutil.copytree(ROOT, tmp_path / "source", ignore=ignore)
-    shutil.copytree(ROOT / "build/objects", copy / "build/objects")
+    shutil.copytree(ROOT / "build/ninja", copy / "build/ninja")
     return copy
 
 
@@ -42,12 +43,12 @@ def pip_install(what, site, *flags):
 
 
 def installed(what, folder, *flags, **variables):
-    """Returns the options that run a command in `folder` with the new package."""
+    """Returns the options that run a command with the new package, away from the checkout."""
     site = folder.parent / f"{folder.name}-site"
     succeed(*pip_install(what, site, *flags), cwd=folder, **variables)
     path = f"{site}/bin{os.pathsep}{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    there = {"cwd": folder, "PYTHONPATH": site, "PATH": path}
-    where = succeed(sys.executable, "-c", "import fused_ce; print(fused_ce.__file__)", **there)
+    there = {"cwd": site.parent, "PYTHONPATH": site, "PATH": path}
+    where = succeed(sys.executable, "-c", WHERE, **there)
     assert str(site) in where
     return there
 
@@ -68,6 +69,10 @@ def test_the_readme_commands_work_as_typed_and_fetch_nothing_for_cuda(source):
     assert "cpu     ok in" in succeed("fused-ce", "check", "--quick", **there)
     assert "torch sees no GPU" in run("fused-ce", "tune", **there).stdout
     small = ("--suite=quick", "--shrink=64", "--rounds=1")
+    # There, the checkout's fused_ce hides the installed one.
+    there["cwd"] = source
+    assert str(source / "fused_ce") in succeed(sys.executable, "-c", WHERE, **there)
+    assert "cpu     ok" in succeed(*FUSED_CE, **there)
     assert "backend: cpu" in succeed(sys.executable, "-m", "bench", *small, **there)
 
 
@@ -75,24 +80,19 @@ def test_the_readme_commands_work_as_typed_and_fetch_nothing_for_cuda(source):
 def test_with_no_toolkit_the_cuda_library_comes_from_the_compiler_wheels(source):
     there = installed(".", source)
     assert list(source.glob("build/cuda-toolkit-*/nvidia/*/bin/nvcc"))
-    assert "loads" in library_report(there)
+    assert library_report(there) == library_report(there | {"cwd": source}) == "loads\n"
 
 
 @with_cuda
-def test_with_no_toolkit_and_no_network_the_install_works_and_says_why(source):
-    report = succeed("fused-ce", **installed(".", source, "--no-build-isolation", **OFFLINE))
-    assert "cpu     ok" in report
-    assert "nvcc was not found, and pip could not fetch it" in report
-
-
-@with_cuda
-def test_a_system_toolkit_wins_and_its_failure_is_reported(source, tmp_path):
+def test_with_a_broken_toolkit_and_no_network_the_install_works_and_says_why(source, tmp_path):
     nvcc = tmp_path / "bin/nvcc"
     nvcc.parent.mkdir()
     nvcc.write_text("#!/bin/sh\necho this toolkit is broken; exit 1\n")
     nvcc.chmod(0o755)
-    assert "toolkit is broken" in library_report(installed(".", source, "--no-build-isolation"))
-    assert not list(source.glob("build/cuda-toolkit*"))
+    report = succeed("fused-ce", **installed(".", source, "--no-build-isolation", **OFFLINE))
+    assert "cpu     ok" in report
+    assert "this toolkit is broken" in report
+    assert "pip could not fetch" in report
 
 
 @cpu_only
@@ -100,7 +100,7 @@ def test_the_sdist_builds_and_a_rebuild_compiles_only_what_changed(source, tmp_p
     succeed(sys.executable, "-m", "build", "--sdist", "--no-isolation", cwd=source)
     shutil.unpack_archive(*source.glob("dist/*.tar.gz"), tmp_path)
     (unpacked,) = tmp_path.glob("fused_ce-*")
-    shutil.copytree(source / "build/objects", unpacked / "build/objects")
+    shutil.copytree(source / "build/ninja", unpacked / "build/ninja")
     assert "cpu     ok" in succeed("fused-ce", **installed(".", unpacked, "--no-build-isolation"))
 
     def compiled():
@@ -110,7 +110,9 @@ def test_the_sdist_builds_and_a_rebuild_compiles_only_what_changed(source, tmp_p
     assert compiled() == []
     with (unpacked / "csrc/binding.h").open("a") as header:
         header.write("// changed\n")
+    assert "built from other source" in succeed(*FUSED_CE, cwd=unpacked)
     assert compiled() == ["csrc/cpu/binding.cpp"]
+    assert "cpu     ok" in succeed(*FUSED_CE, cwd=unpacked)
 
 
 def test_the_wheel_serves_this_torch(tmp_path):
