@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 
 from .._kernels import native, tuning
-from .._kernels.choice import use_backend, why_missing
+from .._kernels.backends import BACKENDS
+from .._kernels.choice import why_missing
 
 CPU = torch.device("cpu")
 
@@ -31,11 +32,9 @@ class Backend(NamedTuple):
 
 
 def known_name(name: str) -> str:
-    try:
-        with use_backend(name):
-            return name
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
+    if name not in BACKENDS:
+        raise argparse.ArgumentTypeError(f"no backend {name!r}; choose from {', '.join(BACKENDS)}")
+    return name
 
 
 def gpus() -> list[torch.device]:
@@ -49,5 +48,5 @@ def select(names: list[str] | None, devices: list[torch.device]) -> list[Backend
     return [
         Backend(name, device)
         for name in names
-        for device in (devices if devices and name != "cpu" else [CPU])
+        for device in (devices if devices and "cpu" not in BACKENDS[name].preferred_on else [CPU])
     ]

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from ... import use_backend
 from ..._bench.machine import is_out_of_memory
+from ..._kernels.backends import BACKENDS
 from ..._logits.route import two_pass_at_any_size
 from ..backends import Backend, gpus, known_name, select
 from .cases import Case, plan
@@ -56,7 +57,7 @@ def _failures(backend: Backend, cases: list[Case]) -> Iterator[str]:
 
 
 def _advice(backend: Backend) -> str:
-    if backend.name == "torch":
+    if not BACKENDS[backend.name].has_kernels:
         return "That backend is the last resort, so use torch's own loss here."
     advice = "To avoid that backend, set FUSED_CE_BACKEND=torch."
     if backend.name == "cuda":
