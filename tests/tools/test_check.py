@@ -11,7 +11,7 @@ import torch
 import fused_ce
 from fused_ce._cli import main
 from fused_ce._cli.backends import CPU, Backend
-from fused_ce._cli.check import cases, compare, inputs, losses
+from fused_ce._cli.check import cases, compare, confident, inputs, losses
 
 from ..support import cuda_host
 from ..support.commands import ON_HOST, succeed
@@ -188,3 +188,15 @@ def test_the_status_covers_every_gpu_and_the_check_one_of_each_model():
     assert re.findall(r"cuda    missing on cuda:(\d)", report) == list("01202")
     assert report.count("cpu     ok") == 1
     assert report.endswith("0 1\n")
+
+
+@pytest.mark.parametrize("part", ["output", "gradient"])
+def test_a_confident_row_that_rounds_to_nothing_is_caught(monkeypatch, part):
+    case = cases.Case(confident.FROM_LOGITS[0], inputs.layouts(1)[1], "float32")
+    assert compare.mismatch(case, CPU) is None
+    if part == "output":
+        real = fused_ce.cross_entropy
+        monkeypatch.setattr(fused_ce, "cross_entropy", lambda *a, **k: real(*a, **k) + 1 - 1)
+    else:
+        spoil_gradient(monkeypatch, lambda g: g.where(g.abs() > 1e-12, 0))
+    assert compare.mismatch(case, CPU).startswith(f"{part} 0 ")

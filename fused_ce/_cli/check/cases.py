@@ -7,7 +7,7 @@ import torch
 
 from ..._kernels import tuning
 from ..backends import Backend
-from . import losses
+from . import confident, losses
 from .inputs import Layout, layouts
 
 _HEAD_LAYOUTS = [Layout("odd vocabulary", (61, 1003)), Layout("aligned vocabulary", (64, 4096))]
@@ -73,9 +73,11 @@ def _launches(backend: Backend, quick: bool, few_rows: bool) -> list[Case]:
 
 def plan(backend: Backend, quick: bool, few_rows: bool = False) -> list[Case]:
     """The sharded losses come last, since they need a process group."""
+    from_logits = layouts(_multiprocessors(backend.device), few_rows)
+    sharded = (losses.SHARDED + confident.SHARDED) * torch.distributed.is_available()
     return [
-        *_combine(losses.FROM_LOGITS, layouts(_multiprocessors(backend.device), few_rows), quick),
+        *_combine(losses.FROM_LOGITS + confident.FROM_LOGITS, from_logits, quick),
         *_launches(backend, quick, few_rows),
-        *_combine(losses.FROM_HIDDEN_STATES, _HEAD_LAYOUTS, quick),
-        *_combine(losses.SHARDED * torch.distributed.is_available(), _HEAD_LAYOUTS, quick),
+        *_combine(losses.FROM_HIDDEN_STATES + confident.FROM_HIDDEN_STATES, _HEAD_LAYOUTS, quick),
+        *_combine(sharded, _HEAD_LAYOUTS, quick),
     ]

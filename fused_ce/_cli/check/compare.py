@@ -41,9 +41,9 @@ class Results(NamedTuple):
 def _results(api: Api, case: Case, inputs: Inputs, backward: bool) -> Results:
     returned = case.loss.call(api, inputs)
     outputs = (returned,) if isinstance(returned, Tensor) else tuple(returned)
-    floats = [output for output in outputs if output.is_floating_point()]
-    upstream = [inputs.upstream(output) for output in floats]
-    gradients = torch.autograd.grad(floats, inputs.leaves, upstream) if backward else ()
+    differentiable = [output for output in outputs if output.requires_grad]
+    upstream = [inputs.upstream(output) for output in differentiable]
+    gradients = torch.autograd.grad(differentiable, inputs.leaves, upstream) if backward else ()
     return Results(tuple(output.detach() for output in outputs), gradients)
 
 
@@ -60,6 +60,13 @@ def _first_outside(found: Tensor, expected: Tensor, bound: Tensor | float) -> st
 def _output_error(found: Tensor, expected: Tensor) -> str | None:
     bound = 2e-5 * expected.abs() + 1e-5 if expected.is_floating_point() else 0
     return _first_outside(found, expected, bound)
+
+
+def _relative_error(found: Tensor, expected: Tensor, positions: int = 0) -> str | None:
+    """For confident rows, where an absolute bound would pass zeros."""
+    info, size = torch.finfo(found.dtype), expected.abs()
+    rounding = info.eps * size.clamp(min=info.tiny)
+    return _first_outside(found, expected, 3e-4 * size.clamp(min=1e-25) + rounding)
 
 
 def _norm_error(error: Tensor, allowed: Tensor, what: str) -> str | None:
@@ -84,8 +91,11 @@ def _gradient_error(found: Tensor, expected: Tensor, positions: int) -> str | No
 
 def _product_error(found: Tensor, expected: Tensor, positions: int) -> str | None:
     """A GEMM sums rounded terms, which may cancel in any one element."""
-    allowed = (1e-4 + 2 * torch.finfo(found.dtype).eps) * expected.norm()
-    return _norm_error(found - expected, allowed, "norm")
+    info = torch.finfo(found.dtype)
+    underflow = info.eps * info.tiny * found.numel() ** 0.5
+    return _norm_error(
+        found - expected, (1e-4 + 2 * info.eps) * expected.norm() + underflow, "norm"
+    )
 
 
 @contextlib.contextmanager
@@ -103,12 +113,14 @@ def _without_tf32() -> Iterator[None]:
 def mismatch(case: Case, device: torch.device, backward: bool = True) -> str | None:
     """What is wrong with the backend in force, if anything. Lack of memory is raised."""
     narrow, wide = (Inputs(case.layout, DTYPES[case.dtype], device, wide) for wide in (False, True))
-    gradient_error = _product_error if case.loss.linear else _gradient_error
+    output_error = _relative_error if case.loss.relative_outputs else _output_error
+    element_error = _relative_error if case.loss.relative_gradients else _gradient_error
+    gradient_error = _product_error if case.loss.linear else element_error
     try:
         found = _results(fused_ce, case, narrow, backward)
         expected = _results(_EXACT, case, wide, backward)
         for number, (ours, right) in enumerate(zip(found.outputs, expected.outputs, strict=True)):
-            if error := _output_error(ours, right):
+            if error := output_error(ours, right):
                 return f"output {number} {error}"
         for number, (ours, right) in enumerate(
             zip(found.gradients, expected.gradients, strict=True)

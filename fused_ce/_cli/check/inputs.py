@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _FEATURES = 16
+_LONGEST_LEAD = 50  # nats; the loss is then 2e-22
 
 
 class Layout(NamedTuple):
@@ -67,8 +68,13 @@ class Inputs:
         self.leaves.append(tensor.requires_grad_())
         return tensor
 
-    def logits(self, requires_grad: bool = True) -> Tensor:
+    def logits(self, requires_grad: bool = True, confident_of: Tensor | None = None) -> Tensor:
+        """In each row, the class in `confident_of` leads all the others together."""
         values = 3 * torch.randn(self.layout.stored, generator=self.generator, device=self.device)
+        if confident_of is not None:
+            rows = self.layout.view(values).movedim(self.dim, -1)
+            raised = rows.logsumexp(-1) + _LONGEST_LEAD * self._uniform(*self.positions)
+            rows.scatter_(-1, confident_of.clamp(min=0)[..., None], raised[..., None])
         logits = self.layout.view(self._stored(values)).detach()
         return self._leaf(logits) if requires_grad else logits
 
@@ -100,6 +106,14 @@ class Inputs:
         if not requires_grad:
             return hidden, weight
         return self._leaf(hidden), weight if frozen else self._leaf(weight)
+
+    def confident_head(self, frozen: bool = False) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor]:
+        """Hidden states, a weight and targets; and a bias that puts those about 20 nats ahead."""
+        favourite = self.classes // 3
+        bias = torch.zeros(self.classes, device=self.device)
+        bias[favourite] = 32
+        target = torch.where(self.mask(), favourite, -100)
+        return (*self.head(frozen=frozen), target), self._stored(bias)
 
     def upstream(self, output: Tensor) -> Tensor:
         """That of a reduced loss undoes a mean, which would underflow float16."""

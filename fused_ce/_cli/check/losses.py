@@ -1,8 +1,9 @@
 """A call for each path through the kernels. Each is made on `fused_ce`, and again on the oracle."""
 
+import functools
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ Api = ModuleType | SimpleNamespace
 Outputs = Tensor | tuple[Tensor, ...]
 Call = Callable[[Api, Inputs], Outputs]
 FP32 = torch.float32
-_CHUNK = 24
+CHUNK = 24
 
 
 class Loss(NamedTuple):
@@ -22,6 +23,8 @@ class Loss(NamedTuple):
     two_pass: bool = False
     linear: bool = False
     sharded: bool = False
+    relative_outputs: bool = False  # held to their own size, however small
+    relative_gradients: bool = False
 
 
 def _cross_entropy(
@@ -65,7 +68,7 @@ def _divergence(beta: float, teacher_requires_grad: bool) -> Call:
 
 def _linear(api: Api, i: Inputs, **options: object) -> Tensor:
     inputs = *i.head(), i.target()
-    return api.linear_cross_entropy(*inputs, chunk_size=_CHUNK, out_dtype=FP32, **options)
+    return api.linear_cross_entropy(*inputs, chunk_size=CHUNK, out_dtype=FP32, **options)
 
 
 def _linear_divergence(beta: float, **options: object) -> Call:
@@ -74,23 +77,29 @@ def _linear_divergence(beta: float, **options: object) -> Call:
         *i.head(requires_grad=False),
         beta=beta,
         mask=i.mask(),
-        chunk_size=_CHUNK,
+        chunk_size=CHUNK,
         **options,
     )
 
 
+def _linear_with_stats(api: Api, i: Inputs) -> Outputs:
+    options = {"chunk_size": CHUNK, "out_dtype": FP32, "return_stats": True}
+    loss, stats = api.linear_cross_entropy(*i.head(), i.target(), **options)
+    return loss, *stats
+
+
+def one_shard(loss: Callable[..., Any], i: Inputs) -> Callable[..., Any]:
+    return functools.partial(loss, vocab_start=0, vocab_size=i.classes)
+
+
 def _sharded(api: Api, i: Inputs) -> Tensor:
-    shard = {"vocab_start": 0, "vocab_size": i.classes}
-    return api.distributed.vocab_parallel_cross_entropy(
-        i.logits(), i.target(), label_smoothing=0.1, out_dtype=FP32, **shard
-    )
+    loss = one_shard(api.distributed.vocab_parallel_cross_entropy, i)
+    return loss(i.logits(), i.target(), label_smoothing=0.1, out_dtype=FP32)
 
 
 def _sharded_linear(api: Api, i: Inputs) -> Tensor:
-    shard = {"vocab_start": 0, "vocab_size": i.classes}
-    return api.distributed.vocab_parallel_linear_cross_entropy(
-        *i.head(), i.target(), chunk_size=_CHUNK, out_dtype=FP32, **shard
-    )
+    loss = one_shard(api.distributed.vocab_parallel_linear_cross_entropy, i)
+    return loss(*i.head(), i.target(), chunk_size=CHUNK, out_dtype=FP32)
 
 
 _BETAS = {"KL": 0.0, "reverse KL": 1.0, "Jensen-Shannon": 0.3}
@@ -159,11 +168,12 @@ FROM_HIDDEN_STATES = [
         "linear with float32 logits": lambda api, i: _linear(
             api, i, logits_dtype=FP32, sample_weight=i.sample_weight()
         ),
+        "linear with return_stats": _linear_with_stats,
         "linear_token_stats": lambda api, i: api.linear_token_stats(
-            *i.head(), i.target(), chunk_size=_CHUNK
+            *i.head(), i.target(), chunk_size=CHUNK
         ),
         "linear_token_stats with a frozen head": lambda api, i: (
-            api.linear_token_stats(*i.head(frozen=True), i.target(), chunk_size=_CHUNK).log_prob
+            api.linear_token_stats(*i.head(frozen=True), i.target(), chunk_size=CHUNK).log_prob
         ),
         **{f"linear {name}": _linear_divergence(beta) for name, beta in _BETAS.items()},
         "linear capped KL": _linear_divergence(0.0, softcap=5.0, target_softcap=8.0),
