@@ -48,8 +48,9 @@ def _learnt_guess(api: Api, i: Inputs) -> Tensor:
     return criterion(x, target)
 
 
-def _capped_stats(api: Api, i: Inputs) -> Outputs:
-    stats = api.token_stats(i.logits(), i.target(), dim=i.dim, logit_scale=0.5, softcap=5.0)
+def _capped_stats(api: Api, i: Inputs, temperature: float = 1.0) -> Outputs:
+    options = {"logit_scale": 0.5, "softcap": 5.0, "temperature": temperature}
+    stats = api.token_stats(i.logits(), i.target(), dim=i.dim, **options)
     return stats.log_prob, stats.entropy, stats.logsumexp  # rounding may tie the capped maxima
 
 
@@ -154,6 +155,7 @@ FROM_LOGITS = [
         ),
     ),
     Loss("capped token_stats", _capped_stats),
+    Loss("token_stats at a temperature", functools.partial(_capped_stats, temperature=0.7)),
     Loss("K targets", lambda api, i: api.token_stats(i.logits(), i.target(3), dim=i.dim)),
     *(
         Loss(f"{name} with both gradients", _divergence(beta, True))
@@ -171,6 +173,9 @@ FROM_HIDDEN_STATES = [
         "linear with return_stats": _linear_with_stats,
         "linear_token_stats": lambda api, i: api.linear_token_stats(
             *i.head(), i.target(), chunk_size=CHUNK
+        ),
+        "linear K targets at a temperature": lambda api, i: api.linear_token_stats(
+            *i.head(), i.target(3), temperature=0.7, chunk_size=CHUNK
         ),
         "linear_token_stats with a frozen head": lambda api, i: (
             api.linear_token_stats(*i.head(frozen=True), i.target(), chunk_size=CHUNK).log_prob
