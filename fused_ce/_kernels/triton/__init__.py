@@ -133,6 +133,7 @@ def _gather(p: Problem, kind: Kind, out: Results | None) -> None:
             grid = (DIVISOR_PARTS.value,)
             _launch(kernels.count_divisor, grid, p, kind, _SERIAL_BLOCK, num_warps=_SERIAL_WARPS)
         writing = choose_access(p, tiling, writing=True)
+        options = launch_options(kind, tiling, two_pass=True)
         _launch(kernels.two_pass, (blocks, 1), p, kind, tiling, reading, writing, **options)
     _sum_totals(p, out)
 

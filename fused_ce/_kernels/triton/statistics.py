@@ -186,8 +186,9 @@ def merge_peak(stats: Stats, peak: T, column: T) -> Tuple:
 
 @triton.jit
 def _track_peak(stats: Stats, tile: Elements, exp_sum: T) -> Tuple:
-    """NaN counts as the largest, as in torch.argmax. It shows in the vector's sum."""
-    best = tl.where(exp_sum == exp_sum, tl.max(tile.x, 2), float("inf"))
+    """NaN counts as the largest, as in torch.argmax. It shows in the vector's sum or maximum."""
+    best = tl.max(tile.x, 2)
+    best = tl.where((exp_sum == exp_sum) & (best == best), best, float("inf"))
     within = tl.arange(0, tile.x.shape[2])[None, None, :]
     column = tile.first_column + tl.min(tl.where(tile.x < best[:, :, None], NO_COLUMN, within), 2)
     return merge_peak(stats, best, column)
