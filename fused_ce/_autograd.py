@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
 
 from . import _compat
 
@@ -33,13 +34,13 @@ def needs_plain_torch(*tensors: object) -> str | None:
 
 def needs_gradient(*values: object) -> bool:
     requires = [isinstance(value, Tensor) and value.requires_grad for value in values]
-    return any(requires) and torch.is_grad_enabled()
+    return any(requires) and is_grad_enabled()
 
 
 def is_higher_order(upstream: Tensor) -> bool:
     """Whether this backward is itself being differentiated or vectorised."""
-    return not torch.compiler.is_compiling() and (
-        torch.is_grad_enabled()
+    return not is_compiling() and (
+        is_grad_enabled()
         or type(upstream) is not Tensor
         or _compat.is_batched(upstream)
         or transform_in_progress() is not None
@@ -56,10 +57,10 @@ def differentiate(
         return found.reshape(upstream.shape).to(upstream.dtype)
 
     gradients: Sequence[Tensor]
-    if torch.compiler.is_compiling() or _compat.is_in_functorch():
+    if is_compiling() or _compat.is_in_functorch():
         gradients = torch.func.vjp(value, *inputs.values())[1](upstream)
     else:  # torch.func refuses saved-tensor hooks
-        again = torch.is_grad_enabled()
+        again = is_grad_enabled()
         with torch.enable_grad():
             # Aliases, so that an input computed from another does not add to that one's gradient.
             aliases = [tensor.view_as(tensor) for tensor in inputs.values()]

@@ -3,6 +3,7 @@
 A new torch may then make a call slower, but never wrong.
 """
 
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NamedTuple = TypeVar("_NamedTuple", bound=tuple[Any, ...])
@@ -38,6 +40,7 @@ _stash_in_thread = _find("_C._stash_obj_in_tls")
 _is_in_thread = _find("_C._is_key_in_tls")
 _get_from_thread = _find("_C._get_obj_in_tls")
 _compile_context = _find("_guards.CompileContext.try_get")
+_any_autocast = _find("_C._is_any_autocast_enabled")
 _resolve_group = _find("distributed.distributed_c10d._resolve_process_group")
 _HAS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
@@ -122,6 +125,25 @@ def has_saved_tensor_hooks() -> bool:
         return True
 
 
+def may_autocast(tensor: Tensor) -> bool:
+    """False only if autocast is off for this tensor. Asking by the device's name takes longer."""
+    if _any_autocast is None or is_compiling():
+        return True
+    return _any_autocast() or not (tensor.is_cpu or tensor.is_cuda)
+
+
+def environment_reader(name: str) -> Callable[[], str | None]:
+    """`os.environ.get`, which spends a microsecond on exceptions if the variable is not set."""
+    data, key = getattr(os.environ, "_data", None), os.environ.encodekey(name)
+    return lambda: os.environ.get(name) if data is None or key in data else None
+
+
+def buffer_of(module: torch.nn.Module, name: str) -> Any:
+    """`getattr`, which finds a buffer only after the cost of an AttributeError."""
+    buffers: Any = () if is_compiling() else getattr(module, "_buffers", ())
+    return buffers[name] if name in buffers else getattr(module, name)
+
+
 def allows_mutation() -> bool:
     """Whether `torch.autograd.graph.allow_mutation_on_saved_tensors` is in force."""
     return getattr(torch.autograd.graph, "_allow_mutation_on_saved_tensors_enabled", False)
@@ -170,6 +192,8 @@ def scripted_as(function: _Function, stand_in: Callable[..., Any]) -> None:
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`apply` without its support for torch.func, which costs several microseconds."""
+    if node := getattr(function, "_backward_cls", None):  # spares backward a search for itself
+        node.apply = function.backward
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 

@@ -83,7 +83,7 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
         return cross_entropy(
             input,
             target,
-            self.weight,
+            self.weight if torch.jit.is_scripting() else _compat.buffer_of(self, "weight"),
             None,
             self.ignore_index,
             None,

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from torch.compiler import is_compiling
 
 from .. import _compat
 from .arguments import KERNEL_DTYPES
@@ -28,6 +29,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _FORCED = "fused_ce.backend"
+_forced_by_environment = _compat.environment_reader("FUSED_CE_BACKEND")
 
 
 @functools.cache
@@ -43,7 +45,7 @@ def _check_name(name: str) -> None:
 
 def _force(name: str | None) -> None:
     _thread.forced = name
-    if not torch.compiler.is_compiling():
+    if not is_compiling():
         _compat.pass_to_backward(_FORCED, name)
 
 
@@ -63,11 +65,10 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def forced_backend() -> str | None:
-    """A GPU's backward runs on a thread of autograd's own."""
-    forced = _thread.forced
-    if forced is None and not torch.compiler.is_compiling():
-        forced = _compat.passed_to_backward(_FORCED)
-    return forced or os.environ.get("FUSED_CE_BACKEND")
+    if is_compiling():
+        return _thread.forced or os.environ.get("FUSED_CE_BACKEND")
+    # A GPU's backward runs on a thread of autograd's own.
+    return _thread.forced or _compat.passed_to_backward(_FORCED) or _forced_by_environment()
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import _compat
 from .._autograd import PLAIN_TYPES
+from .._compat import may_autocast
 from .._device import is_autocast
 from .._kernels import reference
 from .._kernels.choice import Explanation, choose, choose_for
@@ -177,7 +178,7 @@ def plan_for(
         None if weight is None else describe(weight),
         None if sample_weight is None else describe(sample_weight),
         None if denominator is None else describe(denominator),
-        isinstance(input, Tensor) and is_autocast(input.device),
+        isinstance(input, Tensor) and may_autocast(input) and is_autocast(input.device),
         ignore_index,
         reduction,
         label_smoothing,

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled, strided
+from torch.compiler import is_compiling
 
 from .._autograd import PLAIN_TYPES, SUBCLASS_REASON, transform_in_progress
 from .._compat import has_saved_tensor_hooks
@@ -84,7 +85,7 @@ class Plan(NamedTuple):
 def describe(value: Any) -> Any:
     """The fields of `Spec`, in a bare tuple since that is quicker; or the type of a non-tensor."""
     kind = type(value)
-    if kind in PLAIN_TYPES and value.layout is torch.strided:
+    if kind in PLAIN_TYPES and value.layout is strided:
         return kind, value.shape, value.stride(), value.dtype, value.device, value.requires_grad
     if isinstance(value, Tensor):
         return kind, value.shape, None, value.dtype, value.device, value.requires_grad
@@ -95,12 +96,11 @@ def spec_of(described: Any) -> Spec | None:
     return Spec(*described) if isinstance(described, tuple) else None
 
 
-def _plan(planner: Callable[..., Plan], *described: Any) -> Plan:
-    fields = len(Mode._fields)
-    return planner(Mode(*described[:fields]), *described[fields:])
+@functools.lru_cache(maxsize=1024, typed=True)
+def _known_plan(planner: Callable[..., Plan], mode: tuple[Any, ...], *described: Any) -> Plan:
+    return planner(Mode(*mode), *described)
 
 
-_known_plan = functools.lru_cache(maxsize=1024, typed=True)(_plan)
 forget_plans = _known_plan.cache_clear  # after a change to a backend's record or a device's policy
 
 
@@ -121,23 +121,15 @@ def two_pass_at_any_size() -> Iterator[None]:
 
 def look_up(planner: Callable[..., Plan], *described: Any) -> Plan:
     """`planner(mode, *described)`, which must depend on nothing else."""
-    compiling = torch.compiler.is_compiling()
+    compiling = is_compiling()
     has_hooks = not compiling and has_saved_tensor_hooks()
-    key: Any = (
-        planner,
-        compiling,
-        torch.is_grad_enabled(),
-        has_hooks,
-        transform_in_progress(),
-        forced_backend(),
-        *described,
-    )
+    mode = compiling, is_grad_enabled(), has_hooks, transform_in_progress(), forced_backend()
     if not compiling:
         try:
-            return _known_plan(*key)
+            return _known_plan(planner, mode, *described)
         except TypeError:  # an argument has no hash, or the planner will say what is wrong with it
             pass
-    return _plan(*key)
+    return planner(Mode(*mode), *described)
 
 
 def _fallback_reason(

@@ -78,6 +78,7 @@ WAYS_OUT = {
     "_current_node": None,
     "_top_saved_tensor_hooks": None,
     "_HAS_THREAD_OBJECTS": False,
+    "_any_autocast": None,
     "_HAS_DUAL_LEVEL": False,
     "_HAS_EXPORT_FLAG": False,
 }
