@@ -1,6 +1,7 @@
 """Puts the fused losses under torch's own names, for code that cannot be edited."""
 
 import contextlib
+import pkgutil
 import threading
 from typing import Any
 
@@ -108,14 +109,18 @@ _in_force: set["_Patch"] = set()
 _replaced: dict[str, Any] = {}
 
 
-def _keep_picklable(replaced: Any, name: str) -> None:
-    """A function is pickled by its name, which must lead back to it.
+class _Detour:
+    """Keeps torch's function picklable while ours has its name, and needs no fused_ce to load.
 
-    This name leads to torch's function under the patch, and in any process without it.
+    A function is pickled by a name that leads back to it. `name.__sizeof__.__self__` does so for
+    any function, and under the patch it goes through this object.
     """
-    if replaced is _STOCK[name]:
-        _REPLACEMENTS[name].__call__ = replaced.__call__
-        replaced.__qualname__ = f"{name}.__call__.__self__"
+
+    def __init__(self, name: str) -> None:
+        self.name, self.__self__ = name, _STOCK[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"torch.nn.functional:{self.name}.__sizeof__",)
 
 
 class _Patch:
@@ -127,7 +132,8 @@ class _Patch:
             for name, ours in _REPLACEMENTS.items():
                 if getattr(F, name) is not ours:
                     _replaced[name] = getattr(F, name)
-                    _keep_picklable(_replaced[name], name)
+                    ours.__sizeof__ = _Detour(name)
+                    _STOCK[name].__qualname__ = f"{name}.__sizeof__.__self__"
                     setattr(F, name, ours)
 
     def __exit__(self, *exception: object) -> None:
@@ -136,8 +142,7 @@ class _Patch:
             while _replaced and not _in_force:
                 name, replaced = _replaced.popitem()
                 setattr(F, name, replaced)
-                if replaced is _STOCK[name]:
-                    replaced.__qualname__ = name
+                _STOCK[name].__qualname__ = name
 
 
 def patch_torch() -> contextlib.AbstractContextManager[None]:

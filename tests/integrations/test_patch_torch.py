@@ -243,3 +243,31 @@ def test_a_transformers_token_classifier(tmp_path):
         return [entry["loss"] for entry in trainer.state.log_history[:8]], model
 
     assert_same_training(train)
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_torchs_function_can_be_saved_under_the_patch(tmp_path, protocol):
+    model, file = nn.Linear(2, 2), tmp_path / "model.pt"
+    model.criteria = [STOCK, STOCK_LINEAR]
+    with fused_ce.patch_torch():
+        torch.save(model, file, pickle_protocol=protocol)
+        assert torch.load(file, weights_only=False).criteria == model.criteria
+    assert STOCK.__qualname__ == "cross_entropy"
+    assert b"fused_ce" not in file.read_bytes()
+    assert torch.load(file, weights_only=False).criteria == model.criteria
+
+
+@pytest.mark.skipif(STOCK_LINEAR is None, reason="this torch has no linear_cross_entropy")
+@pytest.mark.filterwarnings("ignore:.*elementwise_mean")
+def test_the_patched_linear_loss_takes_torchs_looser_forms():
+    hidden, head, target = torch.randn(3, 4), torch.randn(5, 4), torch.tensor([0, 4, 2])
+    for inputs, options in (
+        ((hidden, head, target), {"ignore_index": torch.tensor(4)}),
+        ((hidden, head, target), {"label_smoothing": torch.tensor(0.1)}),
+        ((hidden, head, target), {"reduction": "elementwise_mean"}),
+        ((hidden[0], head, target[:1]), {}),
+        ((hidden.to_sparse(), head, target), {}),
+    ):
+        with fused_ce.patch_torch():
+            found = F.linear_cross_entropy(*inputs, **options)
+        assert_close(found, STOCK_LINEAR(*inputs, **options))
