@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 import fused_ce
 from fused_ce import cross_entropy, kl_div_with_logits, token_stats
@@ -129,3 +130,41 @@ def test_a_bad_keyword_is_named(options, error):
 def test_other_bad_arguments_are_named(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"logit_scale": torch.tensor(2.0)}, "apply it to the logits or features"),
+        ({"logit_scale": 1e39}, "logit_scale.*too far from 1 for float32"),
+        ({"logit_scale": 1e-46}, "logit_scale.*too far from 1 for float32"),
+        ({"softcap": 1e39}, "softcap.*too far from 1 for float32"),
+        ({"logit_scale": 1e25, "softcap": 1e-25}, "logit_scale / softcap"),
+    ],
+)
+def test_a_scale_that_cannot_be_used_names_its_cure(options, words):
+    for loss in (cross_entropy, token_stats):
+        with pytest.raises((TypeError, ValueError), match=words):
+            loss(X, T, **options)
+    with pytest.raises(ValueError, match="temperature"):
+        kl_div_with_logits(X, X, temperature=1e-40)
+
+
+def test_a_sample_weight_that_needs_a_gradient_is_refused():
+    def losses(factors):
+        yield lambda: cross_entropy(X, T, sample_weight=factors)
+        yield lambda: cross_entropy(X.double(), T, sample_weight=factors)
+        yield lambda: fused_ce.FusedCrossEntropyFunction.apply(X, T, sample_weight=factors)
+        yield lambda: fused_ce.linear_cross_entropy(X, torch.eye(4), T, sample_weight=factors)
+
+    factors = torch.ones(3, requires_grad=True)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.ones(3), torch.ones(3))
+        for loss in losses(dual):
+            with pytest.raises(ValueError, match=r'detach.*reduction="none"'):
+                loss()
+    for loss in losses(factors):
+        with pytest.raises(ValueError, match=r'detach.*reduction="none"'):
+            loss()
+        with torch.no_grad():
+            assert loss().isfinite()

@@ -143,3 +143,15 @@ def test_a_guess_is_unused_without_a_reduction(kernel, guess):
     module, x = CrossEntropyLoss(expected_grad=guess), make_logits((5, 7), device=kernel.device)
     module.reduction = "none"  # as Opacus does
     check(x, make_target(x), loss_function=lambda x, t, _, **k: module(x, t), reduction="none")
+
+
+def test_backward_on_torch_operations_keeps_forwards_autocast(device):
+    x = make_logits((4, 5), torch.float16, device)
+    inputs = [x.requires_grad_(), make_probabilities(x.detach()).div(64).requires_grad_()]
+    results = []
+    for f in (FusedCrossEntropyFunction.apply, F.cross_entropy):
+        with torch.autocast(device, torch.float16):
+            loss = f(*inputs)
+        results.append(torch.autograd.grad(loss * 65536, inputs)[0])
+    assert results[0].isfinite().all()
+    assert_close(*results, rtol=4e-3, atol=0.1)

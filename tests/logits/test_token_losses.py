@@ -11,6 +11,7 @@ from ..support.oracle import (
     DTYPES,
     make_logits,
     make_target,
+    wide,
 )
 from ..support.token_losses import check_token_stats
 
@@ -78,3 +79,12 @@ def test_an_ignored_row_with_no_distribution_under_torch_func(fill, softcap):
     expected = f(x)
     x[1] = fill
     assert torch.equal(f(x), expected)
+
+
+def test_the_temperature_comes_after_the_cap(backend):
+    x = 10 * make_logits((5, 70), device=backend.device)
+    target = make_target(x, ignore_index=None)
+    found = token_stats(x, target, logit_scale=0.5, softcap=30.0, temperature=0.7)
+    sampled = 30 * torch.tanh(wide(x) * 0.5 / 30) / 0.7
+    expected = sampled.log_softmax(1).gather(1, wide(target)[:, None])[:, 0]
+    torch.testing.assert_close(wide(found.log_prob), expected, rtol=1e-4, atol=1e-5)
