@@ -6,6 +6,7 @@ from torch import Tensor
 from .._device import in_huge_pages, policy_for
 from .._kernels.arguments import Options, statistics_dtype
 from .._logits import several_targets
+from .._parallel.token_stats import for_backward_of_a_shard
 from . import gemm
 from .arguments import Chunking, Gradients, Held, LinearInputs, Saved, Upstream, kept_positions
 from .loss_scale import LossScale
@@ -147,7 +148,7 @@ def frozen_token_gradient(
         of_logsumexp = torch.where(kept_positions(target, options), of_logsumexp, 0)
     target, own = own_targets(target, len(weight), options)
     dense = dense_upstream(Upstream(upstream.value, logsumexp=of_logsumexp), target)
-    stats = stats.T.contiguous()
+    stats = stats.T.contiguous() if chunking.group is None else for_backward_of_a_shard(stats.T)
     call = (chunking.backend, target_logits, target, len(weight), own, stats, dense)
     columns, values, _, _ = several_targets.target_gradient(*call, chunking.normalized)
 

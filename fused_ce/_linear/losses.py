@@ -17,6 +17,7 @@ from .._kernels.arguments import (
 )
 from .._logits import several_targets
 from .._parallel import exchange
+from .._parallel.token_stats import for_backward_of_a_shard, is_in_shard
 from . import gemm
 from .arguments import Chunking, Reports, RowResults, Upstream
 
@@ -28,9 +29,10 @@ def own_targets(target: Tensor, classes: int, options: Options) -> tuple[Tensor,
     own = Options(TOKEN_STATS, logit_scale=options.logit_scale, softcap=options.softcap)
     if not options.total_classes:
         return target, replace(own, ignore_index=options.ignore_index)
-    column = target - options.class_offset
-    here = (target != options.ignore_index) & (column >= 0) & (column < classes)
-    return torch.where(here, column, _IGNORED), replace(own, ignore_index=_IGNORED)
+    here = is_in_shard(target, options, classes)
+    return torch.where(here, target - options.class_offset, _IGNORED), replace(
+        own, ignore_index=_IGNORED
+    )
 
 
 def dense_upstream(upstream: Upstream, target: Tensor) -> several_targets.Upstream:
@@ -131,6 +133,7 @@ def write_gradient(
     elif options.task == TOKEN_STATS:
         assert chunk.target is not None
         target, own = own_targets(chunk.target, logits.shape[1], options)
+        stats = stats if chunking.group is None else for_backward_of_a_shard(stats)
         call = (chunking.backend, logits, target, own, stats, dense_upstream(upstream, target))
         several_targets.gradient(*call, normalized=chunking.normalized, inplace=True)
     else:
@@ -156,7 +159,9 @@ def write_softmax_off_target(
     at_targets, first = logits.gather(1, columns), target[:, :1].contiguous()
     if target.shape[1] > 1:  # an ignored entry repeats a kept one, as it will in backward
         columns = torch.where(target != own.ignore_index, columns, columns.amax(1, keepdim=True))
-    call = (chunking.backend, logits, first, own, found.token_stats.T)
+    stats = found.token_stats.T
+    stats = stats if chunking.group is None else for_backward_of_a_shard(stats)
+    call = (chunking.backend, logits, first, own, stats)
     several_targets.gradient(*call, dense_upstream(upstream, first), inplace=True)
     several_targets.write_columns(logits, columns, logits.new_zeros(()))
     return RowResults(target_logits=at_targets)

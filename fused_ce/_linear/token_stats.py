@@ -1,7 +1,5 @@
 """Token statistics straight from hidden states."""
 
-from typing import NamedTuple
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -10,6 +8,7 @@ from .._autograd import needs_plain_torch
 from .._kernels.arguments import TOKEN_STATS, Options, statistics_dtype
 from .._logits.token_stats import TokenStats, from_rows
 from .._options import check_index_target, flat, make_options
+from .._parallel.token_stats import ShardStats
 from .arguments import Chunking, LinearInputs, Reports, RowResults, kept_positions
 from .autograd import LinearPlan, composed, run
 from .head import (
@@ -20,20 +19,6 @@ from .head import (
     flatten_positions,
     plan_chunks,
 )
-
-
-class ShardStats(NamedTuple):
-    """Token statistics of the softmax over one rank's classes, which may be all of them.
-
-    Where a position is skipped, or the shard is empty, `prediction` is -1 and the rest are 0.
-    """
-
-    log_prob: Tensor  # 0 for a target that is ignored, or in another shard
-    entropy: Tensor
-    logsumexp: Tensor
-    prediction: Tensor  # counted from the shard's first class
-    top_logit: Tensor  # at the prediction, before any scale or cap
-    stats: Tensor  # as the kernel saves them, with the positions flat
 
 
 def linear_token_stats(

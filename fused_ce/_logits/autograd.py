@@ -10,11 +10,20 @@ from .._autograd import differentiate, is_higher_order
 from .._compat import bare_apply, replace
 from .._inplace import aliases_allowed, claim
 from .._kernels import operators, reference
-from .._kernels.arguments import DIVERGENCE, KERNEL_DTYPES, Inputs, Results, with_roles_swapped
+from .._kernels.arguments import (
+    CROSS_ENTROPY,
+    DIVERGENCE,
+    KERNEL_DTYPES,
+    TOKEN_STATS,
+    Inputs,
+    Results,
+    with_roles_swapped,
+)
 from .._kernels.library import raise_if_out_of_memory
 from .._layout import fold, fold_like
 from .._options import flat, flat_if_given, on_device
 from .._parallel import exchange
+from .._parallel.token_stats import for_backward_of_a_shard
 from .._saved import guarded, restore, save, saveable
 from . import several_targets
 from .route import Plan
@@ -54,11 +63,15 @@ class FusedLoss(torch.autograd.Function):
         keep(logits, target, soft_target, weight, sample_weight, divisor, stats)
         if prediction is not None:
             ctx.mark_non_differentiable(stats)
+            if not torch.compiler.is_compiling():
+                ctx.set_materialize_grads(False)
             return value, prediction, stats
         return value if value.dtype is plan.dtype else value.to(plan.dtype)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, *unused: Tensor) -> Any:
+    def backward(ctx: Any, upstream: Tensor | None, *unused: Tensor | None) -> Any:
+        if upstream is None:
+            return (None,) * 7
         plan = ctx.plan
         saved = ctx.saved_tensors if plan.direct else restore(ctx)
         logits, target, soft_target, weight, sample_weight, divisor, stats = saved
@@ -149,7 +162,7 @@ def _unpadded(tensor: Tensor, plan: Plan) -> Tensor:
 
 def _forward(ctx: Any, inputs: Inputs, plan: Plan) -> Results:
     backend, options, reduction = plan.backend, plan.options, plan.reduction
-    if plan.shard is not None:
+    if plan.shard is not None and options.task == CROSS_ENTROPY:
         inputs = replace(inputs, logits=_unpadded(inputs.logits, plan))
         return exchange.sharded_forward(backend, inputs, options, reduction, plan.shard.group)
     if plan.several_targets:
@@ -180,6 +193,8 @@ def _backward(ctx: Any, inputs: Inputs, plan: Plan, stats: Tensor, upstream: Ten
     real = _unpadded(logits, plan)
     if real.numel() == 0:
         return torch.zeros_like(logits)
+    if plan.shard is not None and plan.options.task == TOKEN_STATS:
+        stats = for_backward_of_a_shard(stats)
     call = (plan.backend, replace(inputs, logits=real), plan.options)
     if gradient is None and real is logits:
         backward = several_targets.backward if plan.several_targets else operators.backward

@@ -23,7 +23,7 @@ from .._parallel import dtensor
 from . import autograd, scriptable
 from .call import modern_arguments, plan_cross_entropy
 from .route import Path, Plan, describe, look_up
-from .sharded import sharded_cross_entropy
+from .sharded import vocab_parallel_cross_entropy
 
 
 class LastUpstream(NamedTuple):
@@ -83,10 +83,10 @@ def cross_entropy(
     if type(input) is not Tensor and dtensor.is_class_sharded(input, target, weight, dim):
         # The shard's version counter is not the DTensor's, so it is never overwritten.
         return dtensor.on_shards(
-            sharded_cross_entropy, input, target, dim=dim, weight=weight, ignore_index=ignore_index,
-            reduction=reduction, label_smoothing=label_smoothing, out_dtype=out_dtype,
-            denominator=denominator, logit_scale=logit_scale, softcap=softcap, z_loss=z_loss,
-            sample_weight=sample_weight,
+            vocab_parallel_cross_entropy, input, target, dim=dim, weight=weight,
+            ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing,
+            out_dtype=out_dtype, denominator=denominator, logit_scale=logit_scale, softcap=softcap,
+            z_loss=z_loss, sample_weight=sample_weight,
         )  # fmt: skip
     plan = plan_for(
         input, target, weight, ignore_index, reduction, label_smoothing, dim, out_dtype,

@@ -1,8 +1,7 @@
 """Each position's log-likelihood, entropy, logsumexp and prediction, from one read."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._autograd import needs_plain_torch
@@ -11,30 +10,11 @@ from .._kernels.arguments import TOKEN_STATS, Options, statistics_dtype
 from .._kernels.checks import check_targets
 from .._layout import position_shape
 from .._options import check_index_target, checked_class_dim, make_options
+from .._parallel import dtensor
 from . import autograd
 from .route import Mode, Path, Plan, Spec, describe, look_up, route
-
-
-class TokenStats(NamedTuple):
-    """One value per position, and `log_prob` per target. Only `prediction` has no gradient."""
-
-    log_prob: Tensor
-    entropy: Tensor
-    logsumexp: Tensor
-    prediction: Tensor
-
-
-def from_rows(values: Tensor, prediction: Tensor, target: Tensor) -> TokenStats:
-    """From K rows of log_prob, then entropy and logsumexp. `prediction` has the right shape."""
-
-    def field(rows: Tensor, like: Tensor) -> Tensor:
-        # A copy, so that changing one field in place does not invalidate the others for autograd.
-        return rows.reshape(like.shape).clone(memory_format=torch.contiguous_format)
-
-    log_prob = field(values[:-2].movedim(0, -1), target)
-    return TokenStats(
-        log_prob, field(values[-2], prediction), field(values[-1], prediction), prediction
-    )
+from .sharded import vocab_parallel_token_stats
+from .stats_type import TokenStats, from_rows
 
 
 def token_stats(
@@ -54,9 +34,20 @@ def token_stats(
     are computed as usual.
 
     The logits are multiplied by `logit_scale`, capped by `softcap`, and then divided by
-    `temperature`, as a sampler does.
+    `temperature`, as a sampler does. A DTensor that is sharded along the classes is not gathered.
     """
     axis = checked_class_dim(input, dim)
+    if dtensor.is_class_sharded(input, target, None, dim):
+        return dtensor.on_shards(
+            vocab_parallel_token_stats,
+            input,
+            target,
+            dim=dim,
+            ignore_index=ignore_index,
+            logit_scale=logit_scale,
+            softcap=softcap,
+            temperature=temperature,
+        )
     shape = position_shape(input, axis)
     check_index_target(target, shape, input.device, several=True)
     options = make_options(

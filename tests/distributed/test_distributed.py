@@ -1,16 +1,9 @@
-"""Real processes over gloo on loopback, against the unsharded float64 result.
-
-Starting ranks is slow, so each group of them stays up, and runs one `on_*` function per test.
-"""
+"""The sharded cross-entropy, against the unsharded float64 result."""
 
 import copy
-import datetime
 import functools
 import itertools
-import multiprocessing
-import os
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -36,70 +29,11 @@ from ..support.oracle import (
     make_weight,
     wide,
 )
+from ..support.ranks import SPLITS, assert_same_bits_everywhere, collectives, my_share
 from ..support.wrappers import WRAPPERS
 
 pytestmark = pytest.mark.xdist_group("distributed")
 EXTRAS = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 9.0, "z_loss": 0.01}
-
-
-def join(rank, size, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
-
-
-def on_rank(function, *arguments):
-    torch.manual_seed(0)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", module="fused_ce")
-        function(*arguments)
-
-
-@pytest.fixture(scope="module", params=[2, 3])
-def ranks(request, tmp_path_factory):
-    size, store = request.param, tmp_path_factory.mktemp("group") / "store"
-    spawn = multiprocessing.get_context("spawn")
-    pools = [ProcessPoolExecutor(1, spawn, join, (rank, size, store)) for rank in range(size)]
-
-    def run(function, *arguments):
-        futures = [pool.submit(on_rank, function, *arguments) for pool in pools]
-        for error in [future.exception() for future in futures]:
-            if error:
-                raise error
-
-    yield run
-    run(dist.destroy_process_group)
-    for pool in pools:
-        pool.shutdown()
-
-
-# name: (vocabulary size, cuts for 2 ranks, cuts for 3). Cuts past the size make padding.
-SPLITS = {
-    "even": (10, [0, 5, 10], [0, 4, 8, 10]),
-    "tiny": (301, [0, 1, 301], [0, 299, 300, 301]),
-    "empty": (10, [0, 0, 10], [0, 6, 6, 10]),
-    "padded": (101, [0, 64, 128], [0, 64, 128, 192]),
-}
-
-
-def my_share(split):
-    size, *cuts = SPLITS[split]
-    cuts = cuts[dist.get_world_size() - 2]
-    mine = slice(*cuts[dist.get_rank() :][:2])
-    return size, cuts[-1], mine, {"vocab_start": mine.start, "vocab_size": size}
-
-
-def assert_same_bits_everywhere(tensor):
-    copies = [None] * dist.get_world_size()
-    dist.all_gather_object(copies, tensor.detach())
-    assert all(torch.equal(copy, tensor) for copy in copies)
-
-
-def collectives(action):
-    with torch.autograd.profiler.profile() as profile:
-        result = action()
-    return result, [e.name for e in profile.function_events if e.name.startswith("gloo:")]
 
 
 def on_logits(split, backend, dtype):
@@ -268,6 +202,7 @@ def on_keywords():
     ):
         # Other tests here show the effects of these.
         elsewhere = {"group", "chunk_size", "inplace_backward", "expected_grad"}
+        elsewhere |= {"logits_dtype", "return_stats", "options"}
         for keyword in sorted(set(keywords.keywords_of(function)) - elsewhere):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "size_average")

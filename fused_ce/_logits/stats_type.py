@@ -1,0 +1,28 @@
+"""What the functions of token statistics return."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class TokenStats(NamedTuple):
+    """One value per position, and `log_prob` per target. Only `prediction` has no gradient."""
+
+    log_prob: Tensor
+    entropy: Tensor
+    logsumexp: Tensor
+    prediction: Tensor
+
+
+def from_rows(values: Tensor, prediction: Tensor, target: Tensor) -> TokenStats:
+    """From K rows of log_prob, then entropy and logsumexp. `prediction` has the right shape."""
+
+    def field(rows: Tensor, like: Tensor) -> Tensor:
+        # A copy, so that changing one field in place does not invalidate the others for autograd.
+        return rows.reshape(like.shape).clone(memory_format=torch.contiguous_format)
+
+    log_prob = field(values[:-2].movedim(0, -1), target)
+    return TokenStats(
+        log_prob, field(values[-2], prediction), field(values[-1], prediction), prediction
+    )
