@@ -29,6 +29,8 @@ _EXACT = SimpleNamespace(
     distributed=SimpleNamespace(
         vocab_parallel_cross_entropy=_oracle.cross_entropy,
         vocab_parallel_linear_cross_entropy=_oracle.linear_cross_entropy,
+        vocab_parallel_token_stats=_oracle.token_stats,
+        vocab_parallel_linear_token_stats=_oracle.linear_token_stats,
     ),
 )
 

@@ -59,6 +59,10 @@ def _sharded(api: Api, i: Inputs) -> Tensor:
     return loss(*_rows(i), reduction="none", out_dtype=FP32)
 
 
+def _sharded_log_prob(api: Api, i: Inputs) -> Tensor:
+    return one_shard(api.distributed.vocab_parallel_token_stats, i)(*_rows(i)).log_prob
+
+
 def _loss(name: str, call: Call, **kind: bool) -> Loss:
     return Loss(f"confident {name}", call, relative_outputs=True, relative_gradients=True, **kind)
 
@@ -81,5 +85,6 @@ FROM_HIDDEN_STATES = [
 ]
 SHARDED = [
     _loss("sharded", _sharded, sharded=True),
+    _loss("sharded token_stats", _sharded_log_prob, sharded=True),
     _loss("sharded linear", functools.partial(_linear, sharded=True), linear=True, sharded=True),
 ]

@@ -103,6 +103,16 @@ def _sharded_linear(api: Api, i: Inputs) -> Tensor:
     return loss(*i.head(), i.target(), chunk_size=CHUNK, out_dtype=FP32)
 
 
+def _sharded_stats(api: Api, i: Inputs, several: tuple[int, ...] = ()) -> Outputs:
+    stats = one_shard(api.distributed.vocab_parallel_token_stats, i)
+    return stats(i.logits(), i.target(*several), temperature=0.7)
+
+
+def _sharded_linear_stats(api: Api, i: Inputs, several: tuple[int, ...] = ()) -> Outputs:
+    stats = one_shard(api.distributed.vocab_parallel_linear_token_stats, i)
+    return stats(*i.head(), i.target(*several), chunk_size=CHUNK)
+
+
 _BETAS = {"KL": 0.0, "reverse KL": 1.0, "Jensen-Shannon": 0.3}
 PLAIN = Loss("plain", _cross_entropy)
 TWO_PASS = Loss(
@@ -187,4 +197,13 @@ FROM_HIDDEN_STATES = [
 SHARDED = [
     Loss("sharded", _sharded, sharded=True),
     Loss("sharded linear", _sharded_linear, linear=True, sharded=True),
+    Loss("sharded token_stats", _sharded_stats, sharded=True),
+    Loss("sharded K targets", functools.partial(_sharded_stats, several=(3,)), sharded=True),
+    Loss("sharded linear_token_stats", _sharded_linear_stats, linear=True, sharded=True),
+    Loss(
+        "sharded linear K targets",
+        functools.partial(_sharded_linear_stats, several=(3,)),
+        linear=True,
+        sharded=True,
+    ),
 ]
