@@ -286,6 +286,11 @@ _count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
 _dispatch_mode_at = _find("_C._get_dispatch_stack_at")
 
 
+def has_dispatch_mode() -> bool:
+    """Whether something such as make_fx sees each operation. True if that cannot be known."""
+    return _count_dispatch_modes is None or _count_dispatch_modes() > 0
+
+
 def count_flops_with(operator: object, formula: Callable[..., int]) -> None:
     """As `register_flop_formula`, for the counters now active. Its module would import Triton."""
     if _count_dispatch_modes is None or _dispatch_mode_at is None:

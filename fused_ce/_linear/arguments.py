@@ -102,6 +102,7 @@ class Saved(NamedTuple):
     stats: Tensor | None = None  # `loss_stats`, or `token_stats` if they are the task
     target_logits: Tensor | None = None
     held: Tensor | None = None  # `whole`, or the `hidden_sum` of token statistics
+    bias_sum: Tensor | None = None  # beside `whole`
 
 
 class Gradients(NamedTuple):
@@ -193,20 +194,20 @@ def allocate_logits(
 
 def allocate_held(inputs: LinearInputs, wanted: Wanted, hold: Hold, chunking: Chunking) -> Held:
     hidden, weight, dtype = inputs.hidden, inputs.linear_weight, chunking.dtype
-    if hold != "sums":
-        return Held(
-            None if hold == "nothing" else allocate_logits(hidden.shape[0], weight, dtype, dtype)
-        )
+    wide, sums = statistics_dtype(dtype), hold == "sums"
 
     def empty(needed: bool, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
         return hidden.new_empty(shape, dtype=dtype) if needed else None
 
-    wide = statistics_dtype(dtype)
+    # The bias takes a float32 gradient of the logits before that is rounded.
+    rounds = hold == "gradient" and logits_dtype_of(dtype, chunking) != dtype
+    whole = hold in ("logits", "gradient")
     return Held(
-        hidden_sum=empty(wanted.hidden, hidden.shape, hidden_sum_dtype(hidden, chunking)),
-        weight_sum=empty(wanted.linear_weight, weight.shape, wide),
-        bias_sum=empty(wanted.bias, weight.shape[:1], wide),
-        weight_unit=empty(wanted.linear_weight and dtype == torch.float16, (), wide),
+        whole=allocate_logits(hidden.shape[0], weight, dtype, dtype) if whole else None,
+        hidden_sum=empty(sums and wanted.hidden, hidden.shape, hidden_sum_dtype(hidden, chunking)),
+        weight_sum=empty(sums and wanted.linear_weight, weight.shape, wide),
+        bias_sum=empty((sums or rounds) and wanted.bias, weight.shape[:1], wide),
+        weight_unit=empty(sums and wanted.linear_weight and dtype == torch.float16, (), wide),
     )
 
 

@@ -172,7 +172,8 @@ def _backward(ctx: Any, upstream: Upstream) -> Gradients:
         gradients = from_sums(held, factor, gradient_dtypes(inputs, plan.chunking))
     else:
         if hold != "nothing":
-            saved = replace(saved, held=held.hidden_sum if hold == "sums" else held.whole)
+            largest = held.hidden_sum if hold == "sums" else held.whole
+            saved = replace(saved, held=largest, bias_sum=held.bias_sum)
         if hold == "gradient":  # so that a compiled graph does not keep the teacher
             inputs = replace(inputs, teacher_hidden=None, teacher_weight=None, teacher_bias=None)
         how = (ctx.wanted, hold, plan.chunking, plan.options)

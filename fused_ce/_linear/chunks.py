@@ -1,5 +1,6 @@
 """The loop of the linear losses: for each chunk of rows a GEMM, a loss, and two more GEMMs."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 
@@ -122,7 +123,9 @@ class _Pass:
                 whole[span, : self.classes] = logits
         self.head = None
 
+    @functools.cached_property
     def products(self) -> Products:
+        """Once the scale is chosen."""
         scratch = memory.scratch_bytes(self.inputs, self.chunking, self.wanted)
         return Products(self.inputs, self.rows, self.chunking.dtype, self.scale, scratch)
 
@@ -147,10 +150,13 @@ class _Pass:
         return self.rows.order is not None
 
     def add_to_sums(self, gradient: Tensor, span: slice, sums: Held) -> None:
-        assert self.head is not None
-        products, dtype, weight = self.products(), self.chunking.dtype, self.head.weight
+        """To whichever of them there are."""
         if sums.bias_sum is not None:
-            products.bias(gradient, span, sums.bias_sum)
+            self.products.bias(gradient, span, sums.bias_sum)
+        if sums.hidden_sum is None and sums.weight_sum is None:
+            return
+        assert self.head is not None
+        products, dtype, weight = self.products, self.chunking.dtype, self.head.weight
         if gradient.dtype != dtype and gemm.is_native(gradient.device, dtype):
             narrow = allocate_logits(len(gradient), weight, dtype, dtype)
             gradient = narrow[:, : self.classes].copy_(gradient)
@@ -159,11 +165,12 @@ class _Pass:
         if sums.weight_sum is not None:
             products.weight(gradient, span, sums.weight_sum)
 
-    def multiply_whole(self, whole: Tensor, factor: Tensor | None) -> Gradients:
+    def multiply_whole(self, held: Held, factor: Tensor | None) -> Gradients:
         """Each gradient is written once, in its own dtype."""
-        inputs, wanted, products = self.inputs, self.wanted, self.products()
+        inputs, wanted, products = self.inputs, self.wanted, self.products
+        assert held.whole is not None
         span, weight = slice(0, self.rows.count), inputs.linear_weight
-        gradient = whole[span, : self.classes]
+        gradient = held.whole[span, : self.classes]
         hidden_dtype, weight_dtype, bias_dtype = gradient_dtypes(inputs, self.chunking)
         number = 1.0 if factor is None else host_number(factor)
         of_weight = number
@@ -179,9 +186,10 @@ class _Pass:
             for_weight = in_huge_pages(weight.new_empty(weight.shape, dtype=weight_dtype))
             products.weight(gradient, span, for_weight, of_weight)
         if wanted.bias:
-            total = weight.new_zeros(self.classes, dtype=statistics_dtype(self.chunking.dtype))
-            products.bias(gradient, span, total)
-            for_bias = total.mul_(number).to(bias_dtype)
+            if (total := held.bias_sum) is None:
+                total = weight.new_zeros(self.classes, dtype=statistics_dtype(self.chunking.dtype))
+                products.bias(gradient, span, total)
+            for_bias = (total * number).to(bias_dtype)
         return Gradients(for_hidden, for_weight, for_bias)
 
 
@@ -215,8 +223,7 @@ def forward(call: ForwardCall) -> tuple[RowResults, Held]:
             for tensor, values in zip(out, results, strict=True):
                 if tensor is not None and values is not None:
                     run.rows.put(tensor, span, values)
-        if hold == "sums":
-            run.add_to_sums(chunk.logits, span, held)
+        run.add_to_sums(chunk.logits, span, held)
     return out, held
 
 
@@ -245,8 +252,7 @@ def backward(call: BackwardCall) -> Gradients:
         upstream = Upstream(_weights_or_ones(upstream.value, inputs, chunking))
     upstream = run.scaled(upstream)
     if hold == "gradient":
-        assert held is not None
-        return run.multiply_whole(held, factor)
+        return run.multiply_whole(Held(held, bias_sum=saved.bias_sum), factor)
 
     if hold == "logits":
         out = Held(held)
@@ -256,14 +262,9 @@ def backward(call: BackwardCall) -> Gradients:
     for span, chunk in run.chunks(out.whole, has_logits=hold == "logits"):
         saved_stats = None if stats is None else run.rows.take(stats, span).T.contiguous()
         losses.write_gradient(chunk, saved_stats, run.share(upstream, span), chunking, options)
-        if out.whole is None:
-            run.add_to_sums(chunk.logits, span, out)
+        run.add_to_sums(chunk.logits, span, out)
     del chunk  # its buffers make room for the gradients
-    return (
-        from_sums(out, factor, dtypes)
-        if out.whole is None
-        else run.multiply_whole(out.whole, factor)
-    )
+    return from_sums(out, factor, dtypes) if out.whole is None else run.multiply_whole(out, factor)
 
 
 def _is_zero(upstream: Tensor | None) -> bool:

@@ -1,13 +1,15 @@
 """A linear layer and its cross-entropy, without holding the logits."""
 
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._autograd import needs_gradient, needs_plain_torch
-from .._device import is_autocast
+from .._compat import has_dispatch_mode, has_saved_tensor_hooks
+from .._device import is_autocast, policy_for
 from .._kernels import reference
 from .._kernels.arguments import Options
 from .._logits.cross_entropy import cross_entropy
@@ -151,6 +153,20 @@ def linear_cross_entropy(
     if soft and return_stats:
         raise ValueError("return_stats needs class indices as the target, not probabilities")
     ignore_index = -100 if ignore_index is None else ignore_index
+    numbers: dict[str, Any] = {
+        "ignore_index": ignore_index,
+        "label_smoothing": label_smoothing,
+        "logit_scale": logit_scale,
+        "softcap": softcap,
+        "z_loss": z_loss,
+    }
+    reducing: dict[str, Any] = {
+        "reduction": reduction,
+        "denominator": denominator,
+        "out_dtype": out_dtype,
+        "sample_weight": sample_weight,
+    }
+    keywords = {"dim": len(positions), **numbers, **reducing}
 
     if (
         soft
@@ -171,21 +187,7 @@ def linear_cross_entropy(
         if weight is not None and logits_dtype != dtype:
             weight = weight.to(logits_dtype)
         logits = logits.unflatten(-1, outputs)
-        loss = cross_entropy(
-            logits,
-            target,
-            weight,
-            ignore_index=ignore_index,
-            reduction=reduction,
-            label_smoothing=label_smoothing,
-            dim=len(positions),
-            out_dtype=out_dtype,
-            denominator=denominator,
-            logit_scale=logit_scale,
-            softcap=softcap,
-            z_loss=z_loss,
-            sample_weight=sample_weight,
-        )
+        loss = cross_entropy(logits, target, weight, **keywords)
         if not return_stats:
             return loss
         stats = token_stats(
@@ -204,27 +206,45 @@ def linear_cross_entropy(
     check_index_target(target, positions, input.device)
     check_class_weight(weight, outputs[0], input.device)
     check_sample_weight(sample_weight, positions, input.device)
+    checked = make_options(**numbers)
+    is_plain = chunk_size is None and not return_stats and (weight is None or weight.dtype == dtype)
+    if is_plain and _is_small(target, outputs[0], dtype, ignore_index):
+        logits = F.linear(input, linear_weight, linear_bias)
+        return cross_entropy(
+            logits,
+            target,
+            weight,
+            inplace_backward=logits.nbytes > policy_for(input.device).least_scratch_bytes,
+            **keywords,
+        )
     loss, shard = chunked_cross_entropy(
         input,
         linear_weight,
         linear_bias,
         target,
         plan_chunks(input, dtype, logits_dtype, chunk_size),
-        make_options(
-            ignore_index=ignore_index,
-            label_smoothing=label_smoothing,
-            logit_scale=logit_scale,
-            softcap=softcap,
-            z_loss=z_loss,
-        ),
+        checked,
         weight=weight,
-        reduction=reduction,
-        denominator=denominator,
-        out_dtype=out_dtype,
-        sample_weight=sample_weight,
         return_stats=return_stats,
+        **reducing,
     )
     return loss if shard is None else (loss, TokenStats(*shard[:4]))
+
+
+def _is_small(target: Tensor, classes: int, dtype: torch.dtype, ignore_index: int) -> bool:
+    """Whether the chunk loop would cost more than the GEMMs do, and have no row to skip.
+
+    In 16 bits it is the more accurate way. The answer reads the target, which nothing that traces
+    or replays a call could follow.
+    """
+    if torch.compiler.is_compiling() or dtype.itemsize == 2:
+        return False
+    policy = policy_for(target.device)
+    if not 0 < target.numel() * classes <= policy.few_elements or target.is_meta:
+        return False
+    if policy.is_capturing() or has_dispatch_mode() or has_saved_tensor_hooks():
+        return False
+    return not (target.long() == ignore_index).any()
 
 
 def chunked_cross_entropy(

@@ -138,7 +138,7 @@ def frozen_token_gradient(
 ) -> Tensor:
     """The hidden gradient of log_prob and logsumexp, from `softmax @ weight` off the targets."""
     target, weight, wide = inputs.target, inputs.linear_weight, statistics_dtype(chunking.dtype)
-    stats, target_logits, off_target = saved
+    stats, target_logits, off_target, _ = saved
     assert target is not None and off_target is not None
     assert stats is not None and target_logits is not None
     if not weight.numel() or not off_target.numel():
@@ -150,7 +150,7 @@ def frozen_token_gradient(
     dense = dense_upstream(Upstream(upstream.value, logsumexp=of_logsumexp), target)
     stats = stats.T.contiguous() if chunking.group is None else for_backward_of_a_shard(stats.T)
     call = (chunking.backend, target_logits, target, len(weight), own, stats, dense)
-    columns, values, _, _ = several_targets.target_gradient(*call, chunking.normalized)
+    columns, values = several_targets.target_gradient(*call, chunking.normalized)
 
     of_softmax = dense.logsumexp
     if chunking.normalized:

@@ -40,9 +40,12 @@ def _forward_call(options: Options, arguments: tuple[Any, ...]) -> ForwardCall:
 
 def _backward_call(options: Options, arguments: tuple[Any, ...]) -> BackwardCall:
     value, entropy, logsumexp, factor, *rest = arguments[_INPUTS:]
-    stats, target_logits, held, wanted, hold, *chunking = rest
+    stats, target_logits, held, bias_sum, wanted, hold, *chunking = rest
     inputs, how = LinearInputs(*arguments[:_INPUTS]), (Wanted(*wanted), hold, Chunking(*chunking))
-    upstream, saved = Upstream(value, entropy, logsumexp), Saved(stats, target_logits, held)
+    upstream, saved = (
+        Upstream(value, entropy, logsumexp),
+        Saved(stats, target_logits, held, bias_sum),
+    )
     return BackwardCall(inputs, upstream, factor, saved, *how, options)
 
 
@@ -85,7 +88,8 @@ _BACKWARD = Operator(
     "linear_gradients(str options, Tensor hidden, Tensor linear_weight, Tensor? bias, "
     "Tensor? target, Tensor? weight, Tensor? teacher_hidden, Tensor? teacher_weight, "
     "Tensor? teacher_bias, Tensor? upstream, Tensor? of_entropy, Tensor? of_logsumexp, "
-    "Tensor? factor, Tensor? stats, Tensor? target_logits, Tensor? held, bool[] wanted, str hold, "
+    "Tensor? factor, Tensor? stats, Tensor? target_logits, Tensor? held, Tensor? bias_sum, "
+    "bool[] wanted, str hold, "
     "str backend, ScalarType dtype, ScalarType? teacher_dtype, bool float32_logits, "
     "SymInt chunk_size, str? group, bool normalized) -> (Tensor?, Tensor?, Tensor?)",
     run=_run_backward,

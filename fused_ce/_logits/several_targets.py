@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._compat import replace
+from .._device import policy_for
 from .._kernels import operators
 from .._kernels.arguments import Inputs, Options, Results, gain_of, statistics_dtype
 from .._kernels.checks import check_targets
@@ -46,10 +47,10 @@ def columns_of(target: Tensor, options: Options) -> Tensor:
     return torch.where(target == options.ignore_index, 0, target)
 
 
-def target_logits(logits: Tensor, target: Tensor, options: Options) -> Tensor:
-    """In the statistics' dtype, and shaped as the target is."""
-    found = logits.gather(-1, columns_of(target, options).reshape(*logits.shape[:-1], -1))
-    return found.reshape(target.shape).to(statistics_dtype(logits.dtype))
+def _logits_at(logits: Tensor, columns: Tensor) -> Tensor:
+    """(positions, K), in the statistics' dtype. Folded logits may have three dimensions."""
+    found = logits.gather(-1, columns.view(*logits.shape[:-1], -1))
+    return found.view(-1, columns.shape[-1]).to(statistics_dtype(logits.dtype))
 
 
 def write_columns(logits: Tensor, columns: Tensor, values: Tensor) -> Tensor:
@@ -78,13 +79,13 @@ def statistics(
         found = operators.forward(backend, Inputs(logits, target.view(-1)), options)
         return split_rows(found.value).targets, found
     check_targets(target, options.ignore_index, logits.shape[-1])
-    x, kept = target_logits(logits, target, options), target != options.ignore_index
+    x, kept = _logits_at(logits, columns_of(target, options)), target != options.ignore_index
     best = _likeliest(x, kept)
     found = operators.forward(backend, Inputs(logits, target.gather(1, best).view(-1)), options)
     values = capped(x, options)
     if normalized:  # both terms are at most 0, so nothing cancels
         distance = (values - values.gather(1, best)).masked_fill_(x == x.gather(1, best), 0)
-        values = distance.mul_(gain_of(options)).add_(split_rows(found.value).targets)
+        values = torch.add(split_rows(found.value).targets, distance, alpha=gain_of(options))
     else:
         values = values * gain_of(options)
     return values.masked_fill_(~kept, 0), found
@@ -101,13 +102,50 @@ def sum_over_repeats(values: Tensor, columns: Tensor, classes: int) -> Tensor:
     return sums.gather(1, columns).to(values.dtype)
 
 
-class TargetGradient(NamedTuple):
-    """The gradient in the target columns before any rounding, and how to get the rest."""
+class _Parts(NamedTuple):
+    """The gradient in two parts: the kernel's, and what each entry adds in its own column."""
 
-    columns: Tensor  # (positions, K). An ignored entry repeats the likeliest.
-    values: Tensor  # the whole gradient of each entry's column
-    kernel_target: Tensor
+    best: Tensor  # (positions, 1): the likeliest entry
+    likeliest: Tensor  # its class, which is the kernel's target
+    is_likeliest: Tensor  # true of its repeats, and of the ignored entries
     kernel_upstream: Tensor
+    added: Tensor
+
+
+def _parts(
+    x: Tensor, target: Tensor, options: Options, upstream: Upstream, normalized: bool
+) -> _Parts:
+    kept = target != options.ignore_index
+    best = _likeliest(x, kept)
+    likeliest = target.gather(1, best)
+    is_likeliest = (target == likeliest).logical_or_(~kept)
+    # The kernel takes the likeliest target's upstream gradient, and the others' part in logsumexp.
+    others = torch.where(kept, upstream.targets, 0)
+    own, of_logsumexp = torch.zeros_like(upstream.logsumexp), upstream.logsumexp
+    if normalized:
+        own = torch.where(is_likeliest, others, 0).sum(1)
+        of_logsumexp = of_logsumexp - others.masked_fill_(is_likeliest, 0).sum(1)
+    if options.softcap > 0:  # an ignored position may hold NaN
+        others = torch.where(others != 0, others * (1 - capped(x, options).square()), 0)
+    rows = join_rows(own[:, None], upstream.entropy, of_logsumexp)
+    return _Parts(best, likeliest, is_likeliest, rows, others.mul_(options.logit_scale))
+
+
+def _in_target_columns(
+    backend: str,
+    x: Tensor,
+    target: Tensor,
+    classes: int,
+    options: Options,
+    stats: Tensor,
+    parts: _Parts,
+) -> tuple[Tensor, Tensor]:
+    entry = torch.where(parts.likeliest != options.ignore_index, parts.best, -100).view(-1)
+    call = (backend, Inputs(x, entry), replace(options, ignore_index=-100))
+    values = operators.backward(*call, stats=stats, upstream=parts.kernel_upstream)
+    columns = torch.where(parts.is_likeliest, columns_of(parts.likeliest, options), target)
+    values = values.add_(sum_over_repeats(parts.added, columns, classes))
+    return columns, torch.where(parts.is_likeliest, values.gather(1, parts.best), values)
 
 
 def target_gradient(
@@ -119,34 +157,18 @@ def target_gradient(
     stats: Tensor,
     upstream: Upstream,
     normalized: bool = True,
-) -> TargetGradient:
-    """From the `target_logits` alone."""
-    kept, by_entry = target != options.ignore_index, replace(options, ignore_index=-100)
-    if target.shape[1] == 1 and normalized:
-        rows, entry = join_rows(*upstream), torch.where(kept, 0, -100).view(-1)
-        values = operators.backward(backend, Inputs(x, entry), by_entry, stats=stats, upstream=rows)
-        return TargetGradient(columns_of(target, options), values, target.view(-1), rows)
+) -> tuple[Tensor, Tensor]:
+    """Each entry's column, and that column's whole gradient, from the targets' logits `x`.
 
-    best = _likeliest(x, kept)
-    likeliest = target.gather(1, best)
-    is_likeliest = (target == likeliest).logical_or_(~kept)
-    columns = torch.where(kept, target, columns_of(likeliest, options))
-    # The kernel takes the likeliest target's upstream gradient, and the others' part in logsumexp.
-    others = torch.where(kept, upstream.targets, 0)
-    own, of_logsumexp = torch.zeros_like(upstream.logsumexp), upstream.logsumexp
-    if normalized:
-        own = torch.where(is_likeliest, others, 0).sum(1)
-        of_logsumexp = of_logsumexp - others.masked_fill_(is_likeliest, 0).sum(1)
-    rows = join_rows(own[:, None], upstream.entropy, of_logsumexp)
-    entry = torch.where(kept.gather(1, best), best, -100).view(-1)
-    values = operators.backward(backend, Inputs(x, entry), by_entry, stats=stats, upstream=rows)
-
-    direct = sum_over_repeats(others, columns, classes)
-    if options.softcap > 0:  # an ignored position may hold NaN
-        direct = torch.where(direct != 0, direct * (1 - capped(x, options).square()), 0)
-    values = values.add_(direct.mul_(options.logit_scale))
-    values = torch.where(is_likeliest, values.gather(1, best), values)
-    return TargetGradient(columns, values, likeliest.view(-1), rows)
+    An ignored entry repeats the likeliest.
+    """
+    if target.shape[1] > 1 or not normalized:
+        parts = _parts(x, target, options, upstream, normalized)
+        return _in_target_columns(backend, x, target, classes, options, stats, parts)
+    entry = torch.where(target != options.ignore_index, 0, -100).view(-1)
+    call = (backend, Inputs(x, entry), replace(options, ignore_index=-100))
+    values = operators.backward(*call, stats=stats, upstream=join_rows(*upstream))
+    return columns_of(target, options), values
 
 
 def gradient(
@@ -162,18 +184,23 @@ def gradient(
     """The gradient of the logits, which `inplace` writes over them."""
 
     def from_kernel(one_target: Tensor, rows: Tensor) -> Tensor:
-        call = (backend, Inputs(logits, one_target), options)
+        call = (backend, Inputs(logits, one_target.view(-1)), options)
         if not inplace:
             return operators.backward(*call, stats=stats, upstream=rows)
         operators.backward_into(*call, stats=stats, upstream=rows, gradient=logits)
         return logits
 
     if target.shape[1] == 1 and normalized:
-        return from_kernel(target.view(-1), join_rows(*upstream))
-    x, classes = target_logits(logits, target, options), logits.shape[-1]
-    exact = target_gradient(backend, x, target, classes, options, stats, upstream, normalized)
-    found = from_kernel(exact.kernel_target, exact.kernel_upstream)
-    return write_columns(found, exact.columns, exact.values)
+        return from_kernel(target, join_rows(*upstream))
+    columns = columns_of(target, options).view(*logits.shape[:-1], -1)
+    x = _logits_at(logits, columns)
+    parts = _parts(x, target, options, upstream, normalized)
+    found = from_kernel(parts.likeliest, parts.kernel_upstream)
+    if found.dtype == x.dtype and not policy_for(found.device).asynchronous:
+        return found.scatter_add_(-1, columns, parts.added.reshape(columns.shape))
+    # A 16-bit gradient is rounded before the two parts cancel, and a GPU adds in no fixed order.
+    exact = _in_target_columns(backend, x, target, logits.shape[-1], options, stats, parts)
+    return write_columns(found, *exact)
 
 
 def forward(backend: str, inputs: Inputs, options: Options) -> Results:

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import fused_ce
 from fused_ce import linear_cross_entropy
 
+from ..support.backends import operators_run
 from ..support.gpu_policy import profiled
 from ..support.heads import check_linear, make_head
 from ..support.oracle import (
@@ -70,6 +71,22 @@ def test_float16_weights_in_the_hundreds(backend, reduction):
     hidden, weight, _, target = make_head(dtype=torch.float16, device=backend.device)
     hidden, weight = (t.detach().requires_grad_() for t in (hidden / 400, weight * 400))
     check_linear(hidden, weight, None, target, reduction=reduction)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_a_small_call_with_no_row_to_skip_leaves_out_the_loop(device, reduction):
+    hidden, weight, bias, target = make_head(device=device)
+    options = {"class_weight": make_weight(77, hidden), "label_smoothing": 0.1, "z_loss": 0.01}
+    options |= {"logit_scale": 0.5, "softcap": 8.0, "reduction": reduction}
+    options |= {"sample_weight": torch.rand_like(target.float()), "out_dtype": torch.float64}
+    for labels, more, loops in (
+        (target % 77, {}, False),
+        (target % 77, {"chunk_size": 20}, True),
+        (target, {}, True),
+    ):
+        with operators_run() as ran:
+            check_linear(hidden, weight, bias, labels, **options, **more)
+        assert ("linear_chunks" in ran) == loops and f"{device}_forward" in "".join(ran)
 
 
 def test_a_real_vocabulary(real_kernel):

@@ -192,7 +192,7 @@ def test_with_few_rows_unreduced_results_cost_three_gemms(rows):
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_flop_counter_sees_every_gemm(name, frozen, rows):
     hidden, weight, _, target = make_head((rows,))
-    tensors = (hidden, weight.requires_grad_(not frozen), target.abs() % 77)
+    tensors = (hidden, weight.requires_grad_(not frozen), target % 77)
     with FlopCounterMode(display=False) as counter, profiled() as seen:
         LOSSES[name](*tensors).backward()
     assert counter.get_total_flops() == len(seen.gemms) * 2 * rows * 8 * 77 > 0
@@ -208,7 +208,7 @@ def test_confident_rows(backend, dtype, frozen, rows):
     hidden = (30 * weight.detach()[target]).requires_grad_()
     others = torch.full((rows,), 76 * math.exp(-30), device=backend.device)
     among = torch.stack([target + 9, target, target * 0 - 100, target], 1)
-    wide_loss = {"out_dtype": torch.float32}
+    wide_loss = {"out_dtype": torch.float32, "chunk_size": MANY}  # so the loop runs
     for values, share in (
         (linear_cross_entropy(hidden, weight, target, reduction="none", **wide_loss), 1),
         (
