@@ -1,5 +1,5 @@
 """Hooks for other libraries. None of them imports its library until it is used."""
 
-from . import transformers
+from . import transformers, trl
 
-__all__ = ["transformers"]
+__all__ = ["transformers", "trl"]
