@@ -1,10 +1,14 @@
 """Other libraries' losses, with our arguments. One that is not installed is reported as missing."""
 
+import contextlib
 import functools
+import importlib
+import inspect
 
 import torch
 from torch import Tensor
 
+from ..integrations.trl import patch_trl
 from .contenders import Contenders
 from .machine import Machine
 from .measure import Contender, Loss
@@ -51,6 +55,35 @@ def _liger_linear() -> Loss:
     return lambda hidden, weight, target: loss(weight, hidden, target)
 
 
+def _liger_in_one_chunk() -> Loss:
+    """By default its Triton form cuts the rows into classes / features chunks, which is slow."""
+    from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
+
+    parameters = inspect.signature(LigerFusedLinearCrossEntropyFunction.forward).parameters
+    if "chunk_mem_const" not in parameters:
+        raise ImportError("this Liger has no chunk_mem_const")
+    options = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+
+    def loss(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        given = options | {"chunk_mem_const": len(weight)}
+        return LigerFusedLinearCrossEntropyFunction.apply(hidden, weight, target, *given.values())[
+            0
+        ]
+
+    return loss
+
+
+def _liger_in(language: str) -> Loss:
+    """Its forms in NVIDIA's own languages, which it uses only on request."""
+    name = f"liger_kernel.ops.{language}.ops.fused_linear_cross_entropy"
+    module = importlib.import_module(name)
+    if language == "cutedsl" and (capability := torch.cuda.get_device_capability()) != (10, 0):
+        if capability != (9, 0):
+            raise ImportError("Liger's CuTe DSL loss needs sm_90 or sm_100")
+        return importlib.import_module(f"{name}_sm90").liger_fused_linear_cross_entropy_sm90
+    return lambda *inputs: module.LigerFusedLinearCrossEntropyFunction.apply(*inputs)[0]
+
+
 def _cut_cross_entropy() -> Loss:
     from cut_cross_entropy import linear_cross_entropy
 
@@ -65,25 +98,54 @@ def _torch_chunked() -> Loss:
 
 
 def for_linear(machine: Machine) -> Contenders:
-    on_gpu = {"liger": Contender(_liger_linear), "cut-cross-entropy": Contender(_cut_cross_entropy)}
+    """Which form of Liger is fastest depends on the GPU, so each one that is installed runs."""
+    on_gpu = {
+        "liger": Contender(_liger_linear),
+        "liger one chunk": Contender(_liger_in_one_chunk),
+        "liger cutedsl": Contender(functools.partial(_liger_in, "cutedsl")),
+        "liger cutile": Contender(functools.partial(_liger_in, "cutile")),
+        "cut-cross-entropy": Contender(_cut_cross_entropy),
+    }
     return {"torch chunked": Contender(_torch_chunked)} | (on_gpu if machine.gpu else {})
 
 
-def for_token_stats(machine: Machine, entropy: bool) -> Contenders:
-    def trl() -> Loss:
-        from trl.kernels import ChunkedLogProbFunction
+def trl_log_probs(entropy: bool, patched: bool = False) -> Contender:
+    """As its trainers call it: they ask for the entropy even if they only log it."""
 
+    def load() -> Loss:
+        from trl.trainer import utils
+
+        with patch_trl() if patched else contextlib.nullcontext():
+            function = utils._ChunkedLogProbFunction
         bias, temperature, softcap, scale = None, 1.0, None, 1.0
-        options = (temperature, _TRL_CHUNK_CLASSES, softcap, scale, ("entropy",) * entropy)
+        options = (temperature, _TRL_CHUNK_CLASSES, softcap, scale, ("log_probs", "entropy"))
 
         def loss(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-            log_prob, entropies, *_ = ChunkedLogProbFunction.apply(
-                hidden, weight, bias, target, *options
-            )
-            return policy_loss(log_prob, entropies)
+            log_prob, entropies, *_ = function.apply(hidden, weight, bias, target, *options)
+            return policy_loss(log_prob, entropies if entropy else None)
 
         return loss
 
+    return Contender(load)
+
+
+def trl_divergence(beta: float, patched: bool = False) -> Contender:
+    def load() -> Loss:
+        from trl.trainer import distillation_trainer
+
+        with patch_trl() if patched else contextlib.nullcontext():
+            function = distillation_trainer._chunked_divergence_loss
+
+        def loss(hidden: Tensor, weight: Tensor, teacher: Tensor, teacher_weight: Tensor) -> Tensor:
+            mask = hidden.new_ones(len(hidden), dtype=torch.bool)
+            return function(hidden, teacher, weight, teacher_weight, mask, beta)[0]
+
+        return loss
+
+    return Contender(load)
+
+
+def for_token_stats(machine: Machine, entropy: bool) -> Contenders:
     def liger() -> Loss:
         from liger_kernel.ops import LigerFusedLinearScaledCrossEntropyFunction
 
@@ -94,21 +156,10 @@ def for_token_stats(machine: Machine, entropy: bool) -> Contenders:
 
         return loss
 
-    return {"trl": Contender(trl), "liger": Contender(liger)} if machine.gpu else {}
+    return {"trl": trl_log_probs(entropy), "liger": Contender(liger)} if machine.gpu else {}
 
 
 def for_divergence(machine: Machine, beta: float) -> Contenders:
-    def trl() -> Loss:
-        from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
-
-        def loss(hidden: Tensor, weight: Tensor, teacher: Tensor, teacher_weight: Tensor) -> Tensor:
-            bias = None
-            heads = (hidden, weight, bias, teacher, teacher_weight, bias)
-            divergence, _ = ChunkedDivergenceFunction.apply(*heads, beta)
-            return divergence.mean()
-
-        return loss
-
     def liger() -> Loss:
         from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
 
@@ -116,4 +167,4 @@ def for_divergence(machine: Machine, beta: float) -> Contenders:
         # It needs labels, if only to count the positions.
         return lambda hidden, *rest: soft(hidden, *rest, hidden.new_zeros(len(hidden)).long())
 
-    return {"trl": Contender(trl), "liger": Contender(liger)} if machine.gpu else {}
+    return {"trl": trl_divergence(beta), "liger": Contender(liger)} if machine.gpu else {}
