@@ -19,11 +19,13 @@ SUITES = {
     "headline": logits_cases.headline,
     "loss": logits_cases.loss,
     "linear": linear_cases.linear,
+    "bfloat16": linear_cases.bfloat16,
     "small": small_cases.small,
     "layouts": logits_cases.layouts,
     "language": logits_cases.language,
     "policy": linear_cases.policy,
     "distillation": linear_cases.distillation,
+    "trl": linear_cases.trl,
     "fallback": logits_cases.fallback,
     "scaling": logits_cases.scaling,
 }

@@ -210,13 +210,7 @@ def linear_cross_entropy(
     is_plain = chunk_size is None and not return_stats and (weight is None or weight.dtype == dtype)
     if is_plain and _is_small(target, outputs[0], dtype, ignore_index):
         logits = F.linear(input, linear_weight, linear_bias)
-        return cross_entropy(
-            logits,
-            target,
-            weight,
-            inplace_backward=logits.nbytes > policy_for(input.device).least_scratch_bytes,
-            **keywords,
-        )
+        return cross_entropy(logits, target, weight, **keywords)
     loss, shard = chunked_cross_entropy(
         input,
         linear_weight,
