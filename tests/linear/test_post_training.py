@@ -1,25 +1,17 @@
 """The manual's recipes and the two examples, against plain torch."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-import fused_ce
-
 from ..support.heads import make_head
+from ..support.manual import functions_of
 
 
 @pytest.fixture
 def recipes():
-    page = (Path(__file__).parents[2] / "docs/post-training.md").read_text()
-    names = {"torch": torch, "fused_ce": fused_ce}
-    for code in re.findall(r"```python\n(def .*?)```", page, re.DOTALL):
-        exec(code, names)
-    return names
+    return functions_of("post-training.md")
 
 
 @pytest.fixture
@@ -28,11 +20,9 @@ def batch(device):
     return hidden, head, target, (hidden @ head.T).log_softmax(-1)
 
 
-def assert_same(loss, expected, learners):
+def assert_same(loss, expected, leaves):
     assert_close(loss, expected)
-    assert_close(
-        *(torch.autograd.grad(x, learners) for x in (loss, expected)), rtol=1e-4, atol=1e-6
-    )
+    assert_close(*(torch.autograd.grad(x, leaves) for x in (loss, expected)), rtol=1e-4, atol=1e-6)
 
 
 def test_grpo(recipes, batch):
@@ -45,7 +35,7 @@ def test_grpo(recipes, batch):
     clipped = torch.where(advantage[:, None] > 0, ratio.clamp(max=1.2), ratio.clamp(min=0.8))
     each = 0.04 * (drift.exp() - drift - 1) - clipped * advantage[:, None]
     expected = (each + 0.01 * (log_p.exp() * log_p).sum(-1))[kept].mean()
-    loss = recipes["grpo"](hidden, head, target, old, reference, advantage)
+    loss = recipes.grpo(hidden, head, target, old, reference, advantage)
     assert_same(loss, expected, (hidden, head))
 
 
@@ -54,7 +44,7 @@ def test_dpo(recipes, batch):
     reference = torch.randn(4, device=hidden.device)
     reward = -F.nll_loss(log_p.mT, target, reduction="none").sum(1) - reference
     expected = F.softplus(0.1 * (reward[2:] - reward[:2])).mean()
-    assert_same(recipes["dpo"](hidden, head, target, reference), expected, (hidden, head))
+    assert_same(recipes.dpo(hidden, head, target, reference), expected, (hidden, head))
 
 
 def test_top_k_distillation(recipes, batch):
@@ -69,7 +59,7 @@ def test_top_k_distillation(recipes, batch):
     expected = F.kl_div(log_p[kept], teacher[kept], reduction="batchmean")
     classes = top.indices.masked_fill(~kept[..., None], -100)
     classes[0, 0, 3:] = -100
-    loss = recipes["top_k_distillation"](hidden, head, classes, top.values)
+    loss = recipes.top_k_distillation(hidden, head, classes, top.values)
     assert_same(loss, expected, (hidden, head))
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import warnings
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -91,7 +92,9 @@ def flat(logits, labels, **options):
 def fusion_of():
     """Collects which fusion the operators show: ["fuse_lm_head"], ["fuse_loss"] or nothing."""
     fusion = []
-    with operators_run() as ran:
+    # A tiny linear loss would leave out the operator that shows it.
+    in_chunks = mock.patch("fused_ce._linear.cross_entropy._is_small", lambda *_: False)
+    with in_chunks, operators_run() as ran:
         yield fusion
     if any(not name.startswith("torch_") for name in ran):  # the torch backend has no kernel
         fusion.append("fuse_lm_head" if LINEAR_OPERATOR in ran else "fuse_loss")
