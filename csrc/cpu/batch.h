@@ -42,6 +42,26 @@ FCE_INLINE Vec load_soft_target(const Problem& p, int64_t offset, int count) {
   return load_numbers({p.soft_target.data, p.soft_target.dtype}, offset, count);
 }
 
+// The fast path of read_label, for a whole vector of positions. It takes only unweighted targets
+// that are ignored or among these columns, and returns whether they were.
+template <Kind K>
+FCE_INLINE bool read_plain_labels(const Problem& p, int64_t first, Label<Vec>& out) {
+  if (kHasTeacher<K> || !p.target || p.weight || p.sample_weight) return false;
+  using Targets = uint64_t __attribute__((vector_size(8 * kLanes)));
+  Targets targets;
+  std::memcpy(&targets, p.target + first, sizeof targets);
+  // By halves, since only AVX-512 compares 64-bit lanes well.
+  const auto words = [&](int64_t from, int shift) FCE_LAMBDA {
+    return __builtin_convertvector((targets - uint64_t(from)) >> shift, Bits);
+  };
+  const Bits column = words(p.class_offset, 0);
+  const IntVec here = (words(p.class_offset, 32) == 0) & (column < uint32_t(p.classes));
+  const IntVec kept = (words(p.ignore_index, 0) | words(p.ignore_index, 32)) != 0;
+  const Vec one = kept ? splat<Vec>(1.f) : Vec{};
+  out = {kept, kept ? IntVec(column) : IntVec{} - 1, one, one};
+  return !any_greater(here ? Vec{} : one, Vec{});
+}
+
 template <Kind K, class T>
 struct Positions {
   const Problem& p;
@@ -53,7 +73,12 @@ struct Positions {
       : p(shared), batch(batch), place(shared, batch.first) {
     const Problem p = shared;  // which no store can change, as in kernels.cpp
     labels[(batch.count - 1) / kLanes] = {IntVec{}, IntVec{} - 1, Vec{}, Vec{}};
-    for (int i = 0; i < batch.count; ++i) {
+    int i = 0;
+    while (i + kLanes <= batch.count &&
+           read_plain_labels<K>(p, batch.first + i, labels[i / kLanes])) {
+      i += kLanes;
+    }
+    for (; i < batch.count; ++i) {
       const Label<float> label = read_label<K>(p, batch.first + i);
       Label<Vec>& group = labels[unsigned(i) / kLanes];
       lane<int>(group.kept, i) = label.kept;

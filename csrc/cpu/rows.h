@@ -17,7 +17,7 @@ struct Exponentials {
 // target out takes neither a comparison nor a branch.
 struct Omissions {
   static constexpr unsigned kLongestRun = kShortRowVectors * kLanes;
-  float at[2 * kLongestRun] = {};
+  alignas(64) float at[2 * kLongestRun] = {};
 
   constexpr Omissions() { at[kLongestRun] = -kInfinity; }
 
