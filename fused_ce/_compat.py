@@ -36,15 +36,11 @@ _assert_async = _find("_assert_async")
 _storage_use_count = _find("_C._storage_Use_Count")
 _current_node = _find("_C._current_autograd_node")
 _top_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
-_stash_in_thread = _find("_C._stash_obj_in_tls")
-_is_in_thread = _find("_C._is_key_in_tls")
-_get_from_thread = _find("_C._get_obj_in_tls")
 _compile_context = _find("_guards.CompileContext.try_get")
 _any_autocast = _find("_C._is_any_autocast_enabled")
 _resolve_group = _find("distributed.distributed_c10d._resolve_process_group")
 _HAS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
-_HAS_THREAD_OBJECTS = None not in (_stash_in_thread, _is_in_thread, _get_from_thread)
 
 
 class _Probe(torch.autograd.Function):
@@ -152,16 +148,6 @@ def allows_mutation() -> bool:
 def version_of(tensor: Tensor) -> int:
     """How often the tensor has been changed in place."""
     return getattr(tensor, "_version", 0)
-
-
-def pass_to_backward(key: str, value: object) -> None:
-    """Into the state that autograd's threads take over from the one that starts a backward."""
-    if _HAS_THREAD_OBJECTS:
-        _stash_in_thread(key, value)
-
-
-def passed_to_backward(key: str) -> Any:
-    return _get_from_thread(key) if _HAS_THREAD_OBJECTS and _is_in_thread(key) else None
 
 
 def may_be_in_backward() -> bool:

@@ -78,7 +78,8 @@ def _measure(cases: list[Case], machine: Machine, run: report.Run, rounds: int, 
     for number, case in enumerate(cases, 1):
         print(f"[{number}/{len(cases)}] {case.suite}: {case.name}", file=sys.stderr, flush=True)
         try:
-            with use_backend(machine.backend):
+            # Backward runs on autograd's threads, as it does for users who force no backend.
+            with use_backend(machine.backend), torch.autograd.set_multithreading_enabled(True):
                 record = run_case(case, machine, rounds)
         except torch.OutOfMemoryError:
             results = {name: {"status": "out of memory"} for name in case.contenders}

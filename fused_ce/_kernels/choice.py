@@ -28,7 +28,6 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_FORCED = "fused_ce.backend"
 _forced_by_environment = _compat.environment_reader("FUSED_CE_BACKEND")
 
 
@@ -43,12 +42,6 @@ def _check_name(name: str) -> None:
         raise ValueError(f"fused_ce has no backend {name!r}; choose from {', '.join(BACKENDS)}")
 
 
-def _force(name: str | None) -> None:
-    _thread.forced = name
-    if not is_compiling():
-        _compat.pass_to_backward(_FORCED, name)
-
-
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Makes this thread's losses run on "cpu", "cuda", "triton" or "torch", or else raise.
@@ -56,19 +49,21 @@ def use_backend(name: str) -> Iterator[None]:
     That includes the losses that checkpointing repeats in a backward that starts inside the block.
     """
     _check_name(name)
-    before = _thread.forced
-    _force(name)
+    before, _thread.forced = _thread.forced, name
     try:
-        yield
+        if is_compiling():
+            yield
+        else:  # a GPU's backward would otherwise run on a thread of autograd's own
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
     finally:
-        _force(before)
+        _thread.forced = before
 
 
 def forced_backend() -> str | None:
     if is_compiling():
         return _thread.forced or os.environ.get("FUSED_CE_BACKEND")
-    # A GPU's backward runs on a thread of autograd's own.
-    return _thread.forced or _compat.passed_to_backward(_FORCED) or _forced_by_environment()
+    return _thread.forced or _forced_by_environment()
 
 
 @functools.cache

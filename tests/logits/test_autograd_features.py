@@ -4,7 +4,6 @@ import contextlib
 import functools
 import random
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from torch.testing import assert_close
 
 import fused_ce
 from fused_ce import cross_entropy
-from fused_ce._kernels import choice
 
 from ..support import backends
 from ..support.backends import operators_run
@@ -207,8 +205,9 @@ def test_a_backend_that_is_forced_for_one_of_two_losses(wrapper):
     assert_close(x.grad, torch.autograd.grad(both(F.cross_entropy, x), x)[0])
 
 
-def test_a_forced_backend_reaches_autograds_own_threads():
-    """A GPU's backward runs on one, which has torch's state of the caller and none of Python's."""
-    with fused_ce.use_backend("torch"), mock.patch.object(choice, "_thread", choice._Thread()):
-        assert choice.forced_backend() == "torch"
-    assert choice.forced_backend() is None
+def test_a_backward_inside_use_backend_repeats_the_loss_on_that_backend(device):
+    x = make_logits((4, 20), device=device).requires_grad_()
+    target = make_target(x)
+    with fused_ce.use_backend("torch"), operators_run() as ran:
+        WRAPPERS["reentrant"](lambda x: cross_entropy(x * 2, target), x).backward()
+    assert ran == ["torch_forward", "torch_forward", "torch_backward"]

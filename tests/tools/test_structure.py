@@ -77,7 +77,6 @@ WAYS_OUT = {
     "_storage_use_count": None,
     "_current_node": None,
     "_top_saved_tensor_hooks": None,
-    "_HAS_THREAD_OBJECTS": False,
     "_any_autocast": None,
     "_HAS_DUAL_LEVEL": False,
     "_HAS_EXPORT_FLAG": False,
