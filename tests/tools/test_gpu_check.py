@@ -10,6 +10,7 @@ from bench import gpu_check
 from bench.gpu_check import Step
 from fused_ce._bench import report
 
+from ..support import cuda_host
 from ..support.commands import FUSED_CE, ON_HOST, ROOT, run, succeed
 
 SANITIZER = '#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift; done\nexec "$@"\n'
@@ -46,6 +47,7 @@ def test_without_a_gpu_it_does_not_pass(tmp_path):
 @pytest.mark.slow
 def test_a_rehearsal_on_cuda_host_writes_four_files(tmp_path):
     """Other tests run what it leaves out: the build, the long checks and each suite."""
+    cuda_host.build()  # or the first step would spend its time on that
     (tmp_path / "compute-sanitizer").write_text(SANITIZER)
     (tmp_path / "compute-sanitizer").chmod(0o755)
     variables = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "XDG_CACHE_HOME": tmp_path}
