@@ -152,10 +152,16 @@ def _scale_and_cap(
     prefix: str, logit_scale: float, softcap: float | None, temperature: float
 ) -> tuple[float, float]:
     """Dividing both by the temperature divides the capped logits. A cap of 0 is none."""
-    scale = _number(f"{prefix}logit_scale", logit_scale) / temperature
+
+    def tempered(name: str, value: float) -> float:
+        # torch 2.10 would compile a graph for each value of a number that is divided by 1.
+        number = _number(prefix + name, value)
+        return number if temperature == 1 else number / temperature
+
+    scale = tempered("logit_scale", logit_scale)
     factors, cap = {"logit_scale / temperature": scale}, 0.0
     if softcap is not None:
-        cap = _number(f"{prefix}softcap", softcap) / temperature
+        cap = tempered("softcap", softcap)
         factors |= {"softcap / temperature": cap, f"logit_scale / {prefix}softcap": scale / cap}
     for name, factor in factors.items():
         if not 1 / _LARGEST_FACTOR <= factor <= _LARGEST_FACTOR:
