@@ -89,6 +89,12 @@ def test_every_length_of_row(backend, classes):
     check_log_prob(x, target)
 
 
+def test_one_row_that_is_split_on_every_backend(backend):
+    x, target = confident(20011, device=backend.device, leads=[3.0, 40.0, 3.0])
+    check_cross_entropy(x[1:2], target[1:2])
+    check_log_prob(x[1:2], target[1:2])
+
+
 @pytest.mark.parametrize("classes", [3, 150])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_planes(backend, classes, dtype):

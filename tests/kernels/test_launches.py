@@ -74,7 +74,7 @@ def test_a_step_launches_its_kernels_and_nothing_else(variant, dtype, shape, key
     assert loss.dtype == dtype
 
 
-@pytest.mark.parametrize("shape", [(1300, 3), (3, 20000)], ids=str)
+@pytest.mark.parametrize("shape", [(1300, 3), (2, 20000)], ids=str)
 def test_two_pass_counts_the_divisor_of_a_weighted_mean(kernel, shape):
     x = make_logits(shape, device=kernel.device)
     factors = torch.rand(len(x), device=x.device)
