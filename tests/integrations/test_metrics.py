@@ -57,6 +57,9 @@ SHIFTS = {
     "in parts": in_parts,
     "by a mask": by_mask,
     "time first": lambda z, t: F.cross_entropy(z[:, :-1].permute(1, 2, 0), t.T[1:].clamp(max=100)),
+    "masked afterwards": lambda z, t: flat(z[:, :-1], t[:, 1:].clamp(min=0), reduction="none")[
+        t[:, 1:].flatten() >= 0
+    ].mean(),
     "padded": lambda z, t: flat(z, torch.cat([t[:, 1:], torch.full((3, 1), 2)], 1)),
     "two tokens ahead too": lambda z, t: flat(z[:, :-1], t[:, 1:]) + flat(z[:, :-2], t[:, 2:]),
 }

@@ -52,6 +52,7 @@ def labels_position(model_class: type) -> float | None:
 def attach(model: Any, settings: Settings) -> None:
     """Replaces any earlier fusion."""
     heads = find_heads(model)[1] if settings.function == "fuse_lm_head" else []
+    backbones = {model.base_model, model.get_decoder()} - {model, None}
     detach(model)
     for kind in {type(module) for module in model.modules()}:  # any of them may compute the loss
         expose_loss(kind)
@@ -62,7 +63,7 @@ def attach(model: Any, settings: Settings) -> None:
         if forward is not None and getattr(forward, "__func__", None) is not type(model).forward:
             setattr(model, name, _FusedForward(model, forward))
     model._fused_ce = Fusion(settings, type(model).__name__)
-    for backbone in {model.base_model, model.get_decoder()} - {model}:
+    for backbone in backbones:
         backbone.register_forward_hook(model._fused_ce)
 
 

@@ -67,7 +67,9 @@ def _metrics(step: HeadStep, labels: Tensor) -> dict[str, Tensor]:
     last = origins.shape[0] - 1
     first = origins.new_full((count + 1,), last)
     first = first.scatter_reduce(0, origins, torch.arange(last + 1, device=device), "amin")
-    return {name: values[first[:count]].view(labels.shape) for name, values in rows.items()}
+    # A model may have put a class in place of an ignored label, and masked that loss afterwards.
+    first = torch.where(labels.reshape(-1) >= 0, first[:count], last)
+    return {name: values[first].view(labels.shape) for name, values in rows.items()}
 
 
 def _rebuild(base: type, skipped: tuple[str, ...], items: dict[str, Any]) -> Any:
