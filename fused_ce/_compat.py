@@ -3,6 +3,7 @@
 A new torch may then make a call slower, but never wrong.
 """
 
+import contextlib
 import os
 import weakref
 from collections.abc import Callable
@@ -38,6 +39,7 @@ _current_node = _find("_C._current_autograd_node")
 _top_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 _compile_context = _find("_guards.CompileContext.try_get")
 _any_autocast = _find("_C._is_any_autocast_enabled")
+_make_wrapper = _find("Tensor._make_wrapper_subclass")
 _resolve_group = _find("distributed.distributed_c10d._resolve_process_group")
 _HAS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
@@ -284,3 +286,18 @@ def count_flops_with(operator: object, formula: Callable[..., int]) -> None:
     for level in range(_count_dispatch_modes()):
         counter = getattr(_dispatch_mode_at(level), "counter", None)
         getattr(counter, "flop_registry", {}).setdefault(operator, formula)
+
+
+def tensor_without_data(kind: type[Tensor], like: Tensor) -> Any:
+    """A contiguous `kind`, whose `__torch_dispatch__` stands for its data. Failing that, `like`."""
+    if _make_wrapper is not None:
+        return _make_wrapper(kind, like.shape, dtype=like.dtype, device=like.device)
+    alias = like.detach()
+    alias.__class__ = kind  # as_subclass would make a view
+    return alias
+
+
+def keeping_version(tensor: Tensor) -> Any:
+    """A context in which marking the tensor as changed does not count as a change."""
+    context = _find("autograd._unsafe_preserve_version_counter")
+    return contextlib.nullcontext() if context is None else context(tensor)

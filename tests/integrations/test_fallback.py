@@ -92,6 +92,7 @@ COMPUTED = {
     "applies div_": change_a_contiguous_copy,
     "applies logsumexp": lambda z, t: flat(z, t) + z.logsumexp(-1).mean(),
     "one index of a class": lambda z, t: F.cross_entropy(z, t[:, :1].abs().expand(3, 101) % 9),
+    "TorchScript, vmap": lambda z, t: flat(torch.vmap(torch.sin)(z), t),
     "autograd function": lambda z, t: flat(chains.Reverse.apply(z * 2), t),
 }
 
@@ -250,7 +251,8 @@ def test_a_weight_that_backward_needs_may_not_change(fuse):
         model(**make_batch()).loss.backward()
 
 
-def test_a_gradient_hook_after_the_loss_is_an_error():
-    model = fuse_lm_head(with_loss(lambda z, t: (flat(z, t), z.retain_grad())[0]))
-    with pytest.warns(UserWarning), pytest.raises(RuntimeError, match="Call it before the loss"):
-        model(**make_batch())
+@pytest.mark.parametrize("use", [flat, lambda z, t: flat(chains.Reverse.apply(z), t)])
+def test_asking_too_late_for_the_gradient_of_the_logits_is_an_error(use):
+    model = fuse_lm_head(with_loss(lambda z, t: (use(z, t), z.retain_grad())[0]))
+    with pytest.warns(UserWarning), pytest.raises(RuntimeError, match="on the logits first"):
+        model(**make_batch()).loss.backward()

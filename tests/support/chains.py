@@ -101,6 +101,8 @@ OTHERS = {
     "look without gradients": under(torch.no_grad),
     "look in inference mode": under(torch.inference_mode),
     "autograd function": lambda z, t: (Reverse.apply(z), t),
+    "vmap": lambda z, t: (torch.vmap(torch.sin)(z), t),
+    "converted in C++": lambda z, t: (torch.as_tensor(z, dtype=torch.float64).float(), t),
     "gradient hook": halve_gradient,
     "checkpoint": lambda z, t: (checkpoint(lambda x: x.mul(2).tanh(), z, use_reentrant=False), t),
     "reentrant checkpoint": lambda z, t: (checkpoint(torch.tanh, z, use_reentrant=True), t),
@@ -142,11 +144,6 @@ class Chain:
         after = [*before, "loss", "loss", "loss", "z-loss", "keep"]
         self.actions = [action(before) for _ in range(draw.randrange(6))] + [action(["loss"])]
         self.actions += [action(after) for _ in range(draw.choice([0, 0, 1, 3]))]
-        # The one thing that raises: a hook for a gradient that has already gone around the logits.
-        first = [kind for kind, *_ in self.actions].index("loss")
-        self.actions[first:] = [
-            each for each in self.actions[first:] if "gradient hook" not in each
-        ]
         self.hooks = [name for name in HOOKS if draw.random() < 0.05]
         self.frozen_head, self.checkpointed = draw.random() < 0.3, draw.random() < 0.15
 
@@ -204,7 +201,7 @@ def step(model, tokens, labels):
 
 
 def verdict(seed):
-    """One of "skipped", "fell back" and "invalid", or what went wrong, with the chain."""
+    """A word or two if all is well. Otherwise what went wrong, a colon, and the chain."""
     torch.manual_seed(seed)
     stock = Model(Chain(seed)).train()
     model = fuse_lm_head(copy.deepcopy(stock))
@@ -221,6 +218,9 @@ def verdict(seed):
             try:
                 found = step(model, tokens, labels)
             except Exception as error:
+                hooked = any("gradient hook" in action for action in stock.chain.actions)
+                if hooked and "asks for the gradient of logits" in str(error):
+                    return "hooked too late"
                 return f"raised: {seed}, {stock.chain}: {error!r}"
             try:
                 torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)

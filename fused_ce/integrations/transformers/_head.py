@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._autograd import transform_in_progress
-from ..._compat import output_hooks, saved_tensor_hooks
+from ..._compat import after_backward, output_hooks, running_node, saved_tensor_hooks
 from . import _sharding
 from ._foreign import has_foreign_hook, is_foreign
 from ._form import product_dtype
-from ._lazy_logits import PLAIN_TYPES, LazyLogits, defer
+from ._lazy_logits import PLAIN_TYPES, LazyLogits, compute, defer
 from ._step import Fusion, Step, current_step
 from ._tracing import escapes_tracing
 
@@ -62,6 +62,11 @@ class HeadStep(Step):
     def living_stand_ins(self) -> list[LazyLogits]:
         return [logits for each in self.stand_ins if (logits := each()) is not None]
 
+    def compute_kept_logits(self) -> None:
+        """Stand-ins that outlive the step must not wait until the weight has changed."""
+        for logits in self.living_stand_ins():
+            compute(logits, "it keeps them beyond its forward")
+
     def product(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> LazyLogits | None:
         """A stand-in for `linear(hidden, weight, bias)`, or None if that has to be computed."""
         operands = [hidden, weight] if bias is None else [hidden, weight, bias]
@@ -86,6 +91,8 @@ class HeadStep(Step):
         if not regular:
             return None
         self.deferred = True
+        if running_node() is not None:  # a replay, which may stop anywhere
+            after_backward(self.compute_kept_logits)
         self.checkpointed = self.checkpointed or saved_tensor_hooks() != self.saved_hooks
         # The loss must find the operands as the head did, but the weight is large. An FSDP unit may
         # free it on return. Otherwise a change in place is an error, as it is in stock's backward;

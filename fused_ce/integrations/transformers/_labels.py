@@ -14,12 +14,12 @@ FIRST_ORIGIN = 1 << 40
 
 # Operations that move their first argument's entries about. They move the origins alike.
 _MOVES = (
-    "T", "__getitem__", "cat", "chunk", "clone", "concat", "contiguous", "empty_like", "expand",
-    "flatten", "flip", "full_like", "gather", "index_select", "mT", "masked_select", "movedim",
-    "narrow", "new_empty", "new_full", "new_zeros", "pad", "permute", "ravel", "repeat",
-    "repeat_interleave", "reshape", "reshape_as", "roll", "select", "split", "squeeze", "stack",
-    "t", "tensor_split", "transpose", "unbind", "unflatten", "unsqueeze", "view", "view_as",
-    "zeros_like",
+    "T", "__getitem__", "cat", "chunk", "clone", "concat", "constant_pad_nd", "contiguous",
+    "empty_like", "expand", "flatten", "flip", "full_like", "gather", "index_select", "mT",
+    "masked_select", "movedim", "narrow", "new_empty", "new_full", "new_zeros", "pad", "permute",
+    "ravel", "repeat", "repeat_interleave", "reshape", "reshape_as", "roll", "select", "split",
+    "squeeze", "stack", "t", "tensor_split", "transpose", "unbind", "unflatten", "unsqueeze",
+    "view", "view_as", "zeros_like",
 )  # fmt: skip
 # Operations that leave each entry where it is.
 _ENTRYWISE = (
@@ -32,14 +32,8 @@ _LIKE = ("expand_as", "reshape_as", "to", "type_as", "view_as")
 # Operations whose result a model goes on to assign to, as for its decoder's inputs. The compiler
 # hides that from a subclass, and then fails to carry the subclass across a graph break.
 _TO_ASSIGN_TO = (
-    "clone",
-    "empty_like",
-    "full_like",
-    "new_empty",
-    "new_full",
-    "new_zeros",
-    "zeros_like",
-)
+    "clone", "empty_like", "full_like", "new_empty", "new_full", "new_zeros", "zeros_like",
+)  # fmt: skip
 
 
 class Labels(Tensor):

@@ -13,13 +13,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import enable_reentrant_dispatch
 
 from ..._compat import (
     VIEW_BASE,
     is_called_by_compiler,
+    keeping_version,
     replace,
     root_of,
     saved_tensor_hooks,
+    tensor_without_data,
     version_of,
 )
 from ..._device import is_autocast
@@ -69,6 +72,7 @@ class _Tape:
         self.has_loss = False  # a cross-entropy has taken these logits
         self.skipped = False  # it did without them, or could have
         self.differentiated = False  # its gradient goes around them
+        self.watched = False  # the model has asked to see their gradient
 
     def root(self) -> "_Tape":
         return self if self.joined is None else self.joined.root()
@@ -92,6 +96,15 @@ class _Tape:
                 f"the weight of the head of {self.step.fusion.model_name} has been modified by an "
                 "inplace operation while its logits were still in use. Change it before forward, "
                 "or after backward"
+            )
+
+    def check_unwatched(self) -> None:
+        """For a gradient that goes around the logits, straight to the head's operands."""
+        if self.watched:
+            raise RuntimeError(
+                f"{self.step.fusion.model_name} asks for the gradient of logits that it has "
+                "already used, and fuse_lm_head has led that gradient around them. Call "
+                "register_hook or retain_grad on the logits first, or use fuse_loss"
             )
 
     def replay(self) -> None:
@@ -139,7 +152,7 @@ def _autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 
 class LazyLogits(Tensor):
-    """A tensor to all who ask, whose own data is one NaN. Every operation comes through here."""
+    """A tensor to all who ask, with no data of its own. Every call from Python comes here."""
 
     slot: _Slot
     tape: _Tape
@@ -169,6 +182,28 @@ class LazyLogits(Tensor):
         return _with_logits(name, function, found, args, kwargs)
 
 
+class _EagerLogits(LazyLogits):
+    """Also serves TorchScript, vmap and C++, which call no Python. The compiler cannot trace it."""
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        def data(logits: LazyLogits) -> Tensor:  # autograd has already taken its link
+            with enable_reentrant_dispatch():
+                value = compute(logits, "it passes them to TorchScript, vmap or C++ code")
+            return value.detach().contiguous()
+
+        kwargs = kwargs or {}
+        in_place = function.overloadpacket.__name__.endswith("_") and isinstance(args[0], cls)
+        if in_place or isinstance(kwargs.get("out"), cls):
+            raise RuntimeError(
+                "fuse_lm_head cannot follow TorchScript or C++ code that changes the logits in "
+                "place. Give that code logits.clone()"
+            )
+        return function(*replaced(cls, data, args), **replaced(cls, data, kwargs))
+
+
 def defer(
     step: "HeadStep", hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> LazyLogits:
@@ -187,8 +222,7 @@ def _stand_in(tape: _Tape, form: Form | None, value: Tensor | None = None) -> La
     if torch.compiler.is_compiling():
         logits = blank.as_subclass(LazyLogits)
     else:
-        logits = blank.detach()
-        logits.__class__ = LazyLogits  # as_subclass would make a view, which cannot be linked
+        logits = tensor_without_data(_EagerLogits, blank)
         tape.step.stand_ins.append(weakref.ref(logits))
     logits.slot, logits.tape = _Slot(form, blank, value), tape
     _link(logits)
@@ -198,12 +232,12 @@ def _stand_in(tape: _Tape, form: Form | None, value: Tensor | None = None) -> La
 class _Link(torch.autograd.Function):
     """Gives a stand-in the place of its logits in autograd's graph.
 
-    Only another autograd function uses this: it takes its inputs' nodes without asking them.
+    This serves autograd functions and C++ code, which take their inputs' nodes without asking.
     """
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, form: Form | None, *sources: Any) -> Tensor:
-        ctx.form = form
+    def forward(ctx: Any, logits: Any, form: Form | None, *sources: Any) -> Tensor:
+        ctx.form, ctx.tape = form, logits.tape
         ctx.mark_dirty(logits)
         return logits
 
@@ -211,6 +245,7 @@ class _Link(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.form is None:
             return None, None, gradient
+        ctx.tape.root().check_unwatched()
         names, wanted = ("hidden", "weight", "bias"), ctx.needs_input_grad[2:]
         again = torch.is_grad_enabled()
         with torch.enable_grad():
@@ -230,18 +265,22 @@ def _link(logits: LazyLogits) -> None:
         return
     form, value = logits.slot.form, logits.slot.value
     sources = (value,) if form is None else (form.hidden, form.weight, form.bias)
-    logits.slot.version = 0 if value is None else _version(value)
-    with _as_plain_tensor(logits):
+    version = 0 if value is None else _version(value)
+    unchanged, logits.slot.version = version == logits.slot.version, version
+    with (
+        _as_plain_tensor(logits),
+        keeping_version(logits) if unchanged else contextlib.nullcontext(),
+    ):
         _Link.apply(logits, form, *sources)
 
 
 @contextlib.contextmanager
 def _as_plain_tensor(logits: Tensor) -> Iterator[None]:
-    logits.__class__ = Tensor
+    kind, logits.__class__ = type(logits), Tensor
     try:
         yield
     finally:
-        logits.__class__ = LazyLogits
+        logits.__class__ = kind
 
 
 def _fallback_reason(logits: LazyLogits) -> str | None:
@@ -277,7 +316,7 @@ def _without_logits(name: str, function: Any, found: list[Any], args: Any, kwarg
     else:
         return NotImplemented
     operands, tensors = unmarked(operands), instances(Tensor, unmarked((args, kwargs)))
-    if any(type(tensor) not in (*PLAIN_TYPES, LazyLogits) for tensor in tensors):
+    if any(type(tensor) not in (*PLAIN_TYPES, LazyLogits, _EagerLogits) for tensor in tensors):
         return NotImplemented
     if any(_fallback_reason(each) for each in found):
         return NotImplemented
@@ -391,18 +430,19 @@ def _with_logits(name: str, function: Any, found: list[Any], args: Any, kwargs: 
     for logits in found:
         compute(logits, _fallback_reason(logits) or f"it applies {name} to them")
     tape = found[0].tape.root()
-    if name in ("register_hook", "retain_grad") and tape.differentiated:
-        raise RuntimeError(
-            f"{tape.step.fusion.model_name} calls {name} on its logits after its loss, whose "
-            "gradient fuse_lm_head has already led around them. Call it before the loss"
-        )
+    watches = name in ("register_hook", "retain_grad") or function is torch.autograd.grad
+    if watches:
+        tape.watched = True
+        if tape.differentiated:
+            tape.check_unwatched()
     result = function(*_values(args), **_values(kwargs))
     if torch.compiler.is_compiling() or not torch.is_grad_enabled() or name == VIEW_BASE:
         return result
     # A change in place moves the logits in autograd's graph, and every stand-in must move along.
     # So their views are stand-ins too, or else we would not see it.
     for logits in tape.step.living_stand_ins():
-        if logits.slot.value is not None and logits.slot.version != _version(logits.slot.value):
+        slot = logits.slot
+        if slot.value is not None and (watches or slot.version != _version(slot.value)):
             with contextlib.suppress(RuntimeError):  # a view that autograd now refuses to all
                 _link(logits)
     return replaced(Tensor, lambda tensor: _keep_in_sight(tensor, found), result)

@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..._logits.cross_entropy import cross_entropy
@@ -47,7 +46,8 @@ def causal_lm_loss(
     if vocab_size is not None and logits.shape[-1] != vocab_size:
         raise ValueError(f"the logits have {logits.shape[-1]} classes, not vocab_size={vocab_size}")
     if shift_labels is None:
-        shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        # torch 2.11 cannot trace F.pad of a subclass.
+        shift_labels = torch.constant_pad_nd(labels[..., 1:], (0, 1), ignore_index)
     target = shift_labels.to(logits.device).reshape(logits.shape[:-1])
     if num_items_in_batch is not None and not isinstance(num_items_in_batch, Tensor):
         # As a tensor, 0 gives NaN as it does in transformers, not an error.

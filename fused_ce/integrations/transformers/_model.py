@@ -14,7 +14,6 @@ from . import _sharding
 from ._foreign import is_foreign, package_of
 from ._head import HeadStep, find_heads, hook_heads
 from ._labels import Labels, mark_labels
-from ._lazy_logits import compute
 from ._loss import check_hook, fused_stock_loss
 from ._output import METRICS, finish_output
 from ._step import Fusion, Settings, Step, keep_for_replay, set_thread_state, thread_state
@@ -251,8 +250,7 @@ def _finish_head_step(step: HeadStep, inputs: Any, output: Any) -> None:
         step.fall_back("its head is no product of plain matrices: it may be quantised")
     if torch.compiler.is_compiling():
         return
-    for logits in step.living_stand_ins():  # they must not wait until the weight has changed
-        compute(logits, "it keeps them beyond its forward")
+    step.compute_kept_logits()
     step.fusion.used_logits_after_loss = step.used_logits_after_loss
     if step.checkpointed:
         keep_for_replay(step, inputs, output)

@@ -96,8 +96,11 @@ def _make_class(base: Any, skipped: tuple[str, ...]) -> bool:
 
     place = min([names.index(name) for name in skipped if name in names], default=len(names))
 
+    # torch 2.11 cannot trace these lookups.
+    stock_post_init, stock_getitem = base.__post_init__, base.__getitem__
+
     def post_init(self: Any) -> None:
-        base.__post_init__(self)
+        stock_post_init(self)
         for name in (*METRICS, *names[place:]):
             if name in self:
                 self.move_to_end(name)
@@ -109,9 +112,7 @@ def _make_class(base: Any, skipped: tuple[str, ...]) -> bool:
 
     def getitem(self: Any, key: Any) -> Any:
         return (
-            self.get(key)
-            if isinstance(key, str) and key in skipped
-            else base.__getitem__(self, key)
+            self.get(key) if isinstance(key, str) and key in skipped else stock_getitem(self, key)
         )
 
     members = {

@@ -17,6 +17,7 @@ from ._warnings import NO_FORWARD, OTHER_LOSS, Reporter
 LOSS_OPTIONS = ("label_smoothing", "z_loss")
 _STEP_KEY = "fused_ce.step"
 _thread = threading.local()
+_thread.fusion = _thread.step = None  # or a compiled model would be compiled again when they appear
 
 
 @dataclasses.dataclass(frozen=True)
