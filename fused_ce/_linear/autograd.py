@@ -53,6 +53,7 @@ class LinearPlan(NamedTuple):
     divisor: Tensor | None = None
     reports: Reports = Reports()
     group: "dist.ProcessGroup | None" = None  # the one that `chunking` names
+    is_only_call: bool = False  # before its backward, as far as the caller knows
     # Entered while backward reads the head, for a weight that is gathered only when it is needed.
     around_backward: Callable[[], AbstractContextManager[Any]] | None = None
 
@@ -61,7 +62,8 @@ def run(inputs: LinearInputs, plan: LinearPlan) -> RowResults:
     """The reduced loss, or the token statistics, and what `plan.reports` asks for."""
     hidden, weight, bias = inputs.hidden, inputs.linear_weight, inputs.bias
     wanted = wanted_gradients(hidden, weight, bias)
-    hold = choose_hold(inputs, wanted, plan.chunking, plan.options, plan.reduction != "none")
+    reduced = plan.reduction != "none"
+    hold = choose_hold(inputs, wanted, plan.chunking, plan.options, reduced, plan.is_only_call)
     constants = {
         name: getattr(inputs, name) for name in LinearInputs._fields if name not in Wanted._fields
     }

@@ -47,31 +47,54 @@ def multiplies_whole(inputs: LinearInputs, wanted: Wanted, chunking: Chunking) -
 
 
 def choose_hold(
-    inputs: LinearInputs, wanted: Wanted, chunking: Chunking, options: Options, reduced: bool
+    inputs: LinearInputs,
+    wanted: Wanted,
+    chunking: Chunking,
+    options: Options,
+    reduced: bool,
+    is_only_call: bool,
 ) -> Hold:
     """A reduced loss's gradients are known in forward, up to one factor.
 
-    So are a frozen head's, up to a factor for each position.
+    So are a frozen head's, up to a factor for each position. The only call before a backward may
+    keep logits that fit one chunk, since backward would need that chunk anyway.
     """
     if not (wanted.hidden or wanted.linear_weight or wanted.bias):
         return "nothing"
-    few, frozen = _has_few_rows(inputs, wanted, chunking), not (wanted.linear_weight or wanted.bias)
-    if reduced and few:
+    if reduced:
+        if not _has_few_rows(inputs, wanted, chunking):
+            return "sums"
         return "gradient" if multiplies_whole(inputs, wanted, chunking) else "nothing"
-    if frozen and options.task == TOKEN_STATS:
-        assert inputs.target is not None
-        classes, features = inputs.linear_weight.shape
-        few = classes * chunking.dtype.itemsize <= features * _BYTES_PER_FEATURE
-        frozen = inputs.target.shape[1] <= _MOST_TARGETS_BY_ROWS
-    if not few:
-        return "sums" if reduced or frozen else "nothing"
-    # Backward overwrites them, which a compiled graph would do to a copy.
-    in_place = not torch.compiler.is_compiling()
-    alone = (
-        inputs.teacher_hidden is None
-        and logits_dtype_of(chunking.dtype, chunking) == chunking.dtype
+    frozen = not (wanted.linear_weight or wanted.bias)
+    if frozen and _hidden_sum_pays(inputs, wanted, chunking, options):
+        return "sums"
+
+    # Backward overwrites held logits, which a compiled graph would do to a copy.
+    if torch.compiler.is_compiling() or _is_limited(inputs, chunking):
+        return "nothing"
+    if (
+        inputs.teacher_hidden is not None
+        or logits_dtype_of(chunking.dtype, chunking) != chunking.dtype
+    ):
+        return "nothing"
+    (positions, _), classes = inputs.hidden.shape, len(inputs.linear_weight)
+    fits = (
+        positions * classes * chunking.dtype.itemsize
+        <= policy_for(inputs.hidden.device).chunk_bytes
     )
-    return "logits" if in_place and alone and not _is_limited(inputs, chunking) else "nothing"
+    keeps = _has_few_rows(inputs, wanted, chunking) or (is_only_call and fits)
+    return "logits" if keeps else "nothing"
+
+
+def _hidden_sum_pays(
+    inputs: LinearInputs, wanted: Wanted, chunking: Chunking, options: Options
+) -> bool:
+    """For a frozen head's results by position."""
+    if options.task != TOKEN_STATS or inputs.target is None:
+        return not _has_few_rows(inputs, wanted, chunking)
+    classes, features = inputs.linear_weight.shape
+    is_smaller = features * _BYTES_PER_FEATURE < classes * chunking.dtype.itemsize
+    return is_smaller and inputs.target.shape[1] <= _MOST_TARGETS_BY_ROWS
 
 
 def scratch_bytes(inputs: LinearInputs, chunking: Chunking, wanted: Wanted | None = None) -> int:

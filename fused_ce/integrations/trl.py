@@ -149,6 +149,7 @@ def _log_probs(
         "none",
         torch.float32,
         reports=Reports(False, "mean_logits" in outputs, "log_sum_sq_probs" in outputs),
+        is_only_call=True,  # a trainer scores its batch once, and then runs backward
         around_backward=_gathering(weight, bias),
     )
     # One set of targets: the label, the scored ids, and the support.

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from fused_ce.integrations.trl import patch_trl
 
 from ..support.backends import operators_run
-from ..support.gpu_policy import profiled
+from ..support.gpu_policy import policy, profiled
 from ..support.heads import make_head
 from ..support.oracle import assert_relative_norm, divergence64, make_upstream, transformed, wide
 from ..support.trainers import LINEAR_OPERATOR, make_model
@@ -91,6 +91,14 @@ def test_only_what_is_asked_for_is_given_and_nothing_costs_a_gemm():
             found = log_probs(frozen, target, *make_ids(target))
             (found[0].sum() + found[-1].sum()).backward()
     assert len(seen.gemms) == 2
+
+
+@pytest.mark.parametrize(("chunk_bytes", "gemms"), [(24 * 77 * 4 * 2, 3), (24 * 77 * 3, 8)])
+def test_logits_that_fit_one_chunk_are_not_computed_again(chunk_bytes, gemms):
+    *head, target = make_head((24,))
+    with patch_trl(), policy("cpu", chunk_bytes=chunk_bytes), profiled() as seen:
+        log_probs(head, target % 77)[0].sum().backward()
+    assert len(seen.gemms) == gemms
 
 
 @pytest.mark.parametrize("with_support", [False, True])
