@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import random
 import tempfile
 from pathlib import Path
@@ -61,6 +62,7 @@ def train(
             processing_class=tokenizer,
         )
         trainer.remove_callback(PrinterCallback)
+        gc.collect()  # or what an earlier run frees would lower this one's peak
         with patch_trl() if fused else contextlib.nullcontext():
             peak = peak_bytes(trainer.train, model.device)
     return compare.Run([log["loss"] for log in trainer.state.log_history if "loss" in log], peak)

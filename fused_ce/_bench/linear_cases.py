@@ -209,7 +209,9 @@ def policy(machine: Machine) -> Iterator[Case]:
     contenders = ours(functools.partial(_policy, entropy=False), machine)
     contenders |= bare_gemms(1, weight_gradient=False) | peers.for_token_stats(machine, False)
     yield case(head._replace(frozen=True), _exact_log_probs, contenders, "frozen head")
-    yield case(head._replace(repeats=10), _exact_policy, _weighed(_policy), "with entropy")
+    yield case(
+        head._replace(features=256, repeats=10), _exact_policy, _weighed(_policy), "with entropy"
+    )
 
 
 def _unfused_divergence(
@@ -231,7 +233,7 @@ def distillation(machine: Machine) -> Iterator[Case]:
         yield case(head, contenders=contenders | (unfused if beta == 0.5 else {}))
         yield case(head._replace(features=256), contenders=contenders)
         if beta == 0.5:
-            yield case(head._replace(repeats=10), contenders=_weighed(fused))
+            yield case(head._replace(features=256, repeats=10), contenders=_weighed(fused))
 
 
 def trl(machine: Machine) -> Iterator[Case]:

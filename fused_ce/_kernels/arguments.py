@@ -100,6 +100,10 @@ def header_length(dtype: torch.dtype) -> int:
     return len(HEADER) * 8 // dtype.itemsize
 
 
+def statistics_rows(task: int) -> int:
+    return 6 if task == DIVERGENCE else 4
+
+
 def allocate_results(
     like: Tensor,
     positions: int,
@@ -116,9 +120,11 @@ def allocate_results(
 
     if task == TOKEN_STATS:
         prediction = like.new_empty(positions, dtype=torch.int64)
-        return Results(value(3, positions), empty(4, positions), prediction=prediction)
+        return Results(
+            value(3, positions), empty(statistics_rows(task), positions), prediction=prediction
+        )
     return Results(
         value(positions) if reduction == "none" else value(),
-        empty(6 if task == DIVERGENCE else 4, positions),
+        empty(statistics_rows(task), positions),
         empty() if reduction == "mean" and denominator is None else None,
     )

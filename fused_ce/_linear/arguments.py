@@ -7,10 +7,10 @@ from torch import Tensor
 
 from .._kernels.arguments import (
     CROSS_ENTROPY,
-    DIVERGENCE,
     TOKEN_STATS,
     Options,
     statistics_dtype,
+    statistics_rows,
 )
 from . import gemm
 
@@ -178,8 +178,8 @@ def allocate_row_results(call: ForwardCall) -> RowResults:
         top_logit=empty(reports.token_stats),
         mean_logit=empty(reports.mean_logit),
         log_collision=empty(reports.log_collision),
-        loss_stats=empty(not token and not in_one_kernel, 6 if options.task == DIVERGENCE else 4),
-        token_stats=empty(tokens, 4),
+        loss_stats=empty(not token and not in_one_kernel, statistics_rows(options.task)),
+        token_stats=empty(tokens, statistics_rows(TOKEN_STATS)),
         target_logits=empty(token and hold == "sums", targets),
     )
 

@@ -54,6 +54,24 @@ def test_a_confident_target_cancels_before_rounding(backend, options):
     check_several(x, target, uses=1, **options)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_many_targets_with_many_repeats(backend, dtype):
+    x = make_logits((3, 40), dtype, backend.device)
+    check_several(x, several(make_target(x), 40, 30), softcap=7.0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_confident_target_among_others_keeps_its_digits(backend, dtype):
+    x = torch.zeros(2, 300, dtype=dtype, device=backend.device)
+    x[:, 7] = 30
+    target = torch.tensor([[3, 7, -100, 7], [-100, 7, 9, 7]], device=x.device)
+    log_prob = token_stats(x.requires_grad_(), target).log_prob[:, 1::2]
+    (gradient,) = torch.autograd.grad(log_prob.sum(), x)
+    others = torch.full((2, 2), 299 * math.exp(-30), dtype=torch.float64)
+    assert_relative_norm(log_prob, -others, 3e-5)
+    assert_relative_norm(gradient[:, 7], others.sum(1), max(3e-5, torch.finfo(dtype).eps))
+
+
 def test_masked_classes_and_an_ignore_index_among_the_classes(backend):
     x = make_logits((3, 12), device=backend.device)
     x[:, 0] = -math.inf
