@@ -158,7 +158,7 @@ def _spans(module: nn.Module, classes: int) -> bool:
     """Whether it is a linear layer with one output for each class, or has a bias for each."""
     if isinstance(module, nn.Linear):
         return module.out_features == classes
-    return any(p.shape == (classes,) for p in module.parameters(recurse=False))
+    return any(_sharding.whole_shape(p) == (classes,) for p in module.parameters(recurse=False))
 
 
 def _path_to(module: nn.Module, model: nn.Module) -> list[nn.Module]:

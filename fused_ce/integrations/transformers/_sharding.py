@@ -36,6 +36,11 @@ def is_zero_3(module: nn.Module) -> bool:
     return "ds_id" in vars(module)
 
 
+def whole_shape(parameter: Tensor) -> tuple[int, ...]:
+    """ZeRO-3 empties a parameter until it is gathered."""
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
 def gather(step: "HeadStep") -> None:
     """ZeRO-3 notices a parameter that is read outside its module. From then on it gathers it for
     the module that is running, in forward and in backward."""
