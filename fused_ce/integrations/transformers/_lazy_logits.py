@@ -1,15 +1,13 @@
 """Stands in for a model's logits up to its loss, and computes them if anything else needs them.
 
-A stand-in knows its logits in two ways. Its form is what the linear loss takes. Its tape holds the
-head's product and the operations since, as the model called them. Replaying the tape gives the
-tensors that the stock model would have had, with the same rounding, views and changes in place.
+A stand-in knows its logits in two ways: the linear loss takes its form, and its tape computes them.
 """
 
 import contextlib
 import math
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -21,15 +19,13 @@ from ..._compat import (
     keeping_version,
     replace,
     root_of,
-    saved_tensor_hooks,
     tensor_without_data,
-    version_of,
 )
-from ..._device import is_autocast
 from . import _sharding
 from ._arguments import LOSSES, bind_loss, instances, name_of, replaced
 from ._form import CASTS, IN_PLACE, VIEWS, Form, evaluate, follow, linear_loss, shape_of
 from ._labels import Labels, unmarked
+from ._tape import Slot, Tape, count_changes
 
 if TYPE_CHECKING:
     from ._head import HeadStep
@@ -43,119 +39,11 @@ _METADATA = (
 )  # fmt: skip
 
 
-class _Slot:
-    """One tensor of logits: its form, until it has a value."""
-
-    def __init__(self, form: Form | None, blank: Tensor, value: Tensor | None = None) -> None:
-        self.form, self.blank, self.value = form, blank, value
-        self.has_views = False
-        self.version = 0  # of the value, when autograd last learnt of it
-
-
-class _Entry(NamedTuple):
-    function: Any
-    args: Any  # with slots for logits, and copies of the other tensors
-    kwargs: Any
-    autocast: torch.dtype | None
-    result: _Slot
-
-
-class _Tape:
-    """The operations behind the stand-ins that come from one product, or from a sum of several."""
-
-    def __init__(self, step: "HeadStep", weight: Tensor) -> None:
-        self.step, self.device = step, weight.device
-        self.entries: list[_Entry] = []
-        self.weights = [(weight, _version(weight))]
-        self.saved_hooks = saved_tensor_hooks()
-        self.joined: _Tape | None = None
-        self.has_loss = False  # a cross-entropy has taken these logits
-        self.skipped = False  # it did without them, or could have
-        self.differentiated = False  # its gradient goes around them
-        self.watched = False  # the model has asked to see their gradient
-
-    def root(self) -> "_Tape":
-        return self if self.joined is None else self.joined.root()
-
-    def record(self, function: Any, args: Any, kwargs: Any, result: _Slot) -> None:
-        self.entries.append(_Entry(function, args, kwargs, _autocast_dtype(self.device), result))
-
-    def absorb(self, other: "_Tape") -> None:
-        if other is not self:
-            self.entries, self.weights = self.entries + other.entries, self.weights + other.weights
-            self.has_loss, self.skipped = (
-                self.has_loss or other.has_loss,
-                self.skipped or other.skipped,
-            )
-            self.differentiated = self.differentiated or other.differentiated
-            other.entries, other.weights, other.joined = [], [], self
-
-    def check_weights(self) -> None:
-        if any(_version(weight) != version for weight, version in self.weights):
-            raise RuntimeError(
-                f"the weight of the head of {self.step.fusion.model_name} has been modified by an "
-                "inplace operation while its logits were still in use. Change it before forward, "
-                "or after backward"
-            )
-
-    def check_unwatched(self) -> None:
-        """For a gradient that goes around the logits, straight to the head's operands."""
-        if self.watched:
-            raise RuntimeError(
-                f"{self.step.fusion.model_name} asks for the gradient of logits that it has "
-                "already used, and fuse_lm_head has led that gradient around them. Call "
-                "register_hook or retain_grad on the logits first, or use fuse_loss"
-            )
-
-    def replay(self) -> None:
-        """Computes the logits, as and where the head would have."""
-        self.check_weights()
-        _sharding.gather(self.step)
-        entries, self.entries, self.weights = self.entries, [], []
-        with self._as_at_the_head():
-            while entries:  # each entry is dropped in turn, and with it any logits that are done
-                function, args, kwargs, autocast, result = entries.pop(0)
-                args = replaced(_Slot, lambda slot: slot.value, args)
-                if autocast == _autocast_dtype(self.device):
-                    value = function(*args, **kwargs)
-                else:
-                    with torch.autocast(self.device.type, autocast, autocast is not None):
-                        value = function(*args, **kwargs)
-                if result.value is None:  # or else this changed it in place
-                    result.form, result.value = None, value
-                result.version = _version(result.value)
-
-    def _as_at_the_head(self) -> Any:
-        if torch.compiler.is_compiling():
-            return torch.set_grad_enabled(self.step.grad_enabled)
-        stack = contextlib.ExitStack()
-        if torch.is_inference_mode_enabled() and self.step.grad_enabled:
-            stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.set_grad_enabled(self.step.grad_enabled))
-        # A checkpoint would expect this work at the same point of its replay, where it may not be.
-        if saved_tensor_hooks() != self.step.saved_hooks:
-            hooks = self.step.saved_hooks or (Tensor.detach, lambda tensor: tensor)
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
-        return stack
-
-    def enters_checkpoint(self) -> bool:
-        hooks = saved_tensor_hooks()
-        return hooks is not None and hooks not in (self.saved_hooks, self.step.saved_hooks)
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if torch.compiler.is_compiling() or tensor.is_inference() else version_of(tensor)
-
-
-def _autocast_dtype(device: torch.device) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device.type) if is_autocast(device) else None
-
-
 class LazyLogits(Tensor):
     """A tensor to all who ask, with no data of its own. Every call from Python comes here."""
 
-    slot: _Slot
-    tape: _Tape
+    slot: Slot
+    tape: Tape
 
     @classmethod
     def __torch_function__(
@@ -208,13 +96,13 @@ def defer(
     step: "HeadStep", hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> LazyLogits:
     """Stands in for `linear(hidden, weight, bias)`, which computes in `dtype`."""
-    tape = _Tape(step, weight)
+    tape = Tape(step, weight)
     logits = _stand_in(tape, Form(hidden, weight, bias, dtype, dtype, hidden.device))
     tape.record(torch.ops.aten.linear, (hidden, weight, bias), {}, logits.slot)
     return logits
 
 
-def _stand_in(tape: _Tape, form: Form | None, value: Tensor | None = None) -> LazyLogits:
+def _stand_in(tape: Tape, form: Form | None, value: Tensor | None = None) -> LazyLogits:
     like: Any = value if form is None else form
     blank = torch.full((), math.nan, dtype=like.dtype, device=like.device)
     blank = blank.expand(like.shape if form is None else shape_of(form))
@@ -224,7 +112,7 @@ def _stand_in(tape: _Tape, form: Form | None, value: Tensor | None = None) -> La
     else:
         logits = tensor_without_data(_EagerLogits, blank)
         tape.step.stand_ins.append(weakref.ref(logits))
-    logits.slot, logits.tape = _Slot(form, blank, value), tape
+    logits.slot, logits.tape = Slot(form, blank, value), tape
     _link(logits)
     return logits
 
@@ -265,7 +153,7 @@ def _link(logits: LazyLogits) -> None:
         return
     form, value = logits.slot.form, logits.slot.value
     sources = (value,) if form is None else (form.hidden, form.weight, form.bias)
-    version = 0 if value is None else _version(value)
+    version = 0 if value is None else count_changes(value)
     unchanged, logits.slot.version = version == logits.slot.version, version
     with (
         _as_plain_tensor(logits),
@@ -347,7 +235,7 @@ def _without_logits(name: str, function: Any, found: list[Any], args: Any, kwarg
     return view
 
 
-def _record(tape: _Tape, function: Any, args: Any, kwargs: Any, form: Form) -> LazyLogits:
+def _record(tape: Tape, function: Any, args: Any, kwargs: Any, form: Form) -> LazyLogits:
     result = _stand_in(tape, form)
     tape.record(function, _snapshot(args), _snapshot(kwargs), result.slot)
     return result
@@ -442,7 +330,7 @@ def _with_logits(name: str, function: Any, found: list[Any], args: Any, kwargs: 
     # So their views are stand-ins too, or else we would not see it.
     for logits in tape.step.living_stand_ins():
         slot = logits.slot
-        if slot.value is not None and (watches or slot.version != _version(slot.value)):
+        if slot.value is not None and (watches or slot.version != count_changes(slot.value)):
             with contextlib.suppress(RuntimeError):  # a view that autograd now refuses to all
                 _link(logits)
     return replaced(Tensor, lambda tensor: _keep_in_sight(tensor, found), result)
