@@ -29,9 +29,24 @@ def _version_counter(tensor: Tensor) -> Tensor:
     return counter
 
 
+def _check_version(shape: torch.Size, counter: Tensor, expected: int) -> None:
+    if (now := _compat.version_of(counter)) != expected:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an "
+            f"inplace operation: an operand of fused_ce's loss, of shape {list(shape)}, "
+            f"is at version {now}; expected version {expected} instead. Make that change out "
+            "of place, as in `z = z / 4`, or after backward."
+        )
+
+
 def save(ctx: Any, *tensors: Tensor | None) -> None:
     """`ctx.save_for_backward`, for `restore`."""
-    if torch.compiler.is_compiling() or not _compat.has_saved_tensor_hooks():
+    if (
+        torch.compiler.is_compiling()
+        or not _compat.has_saved_tensor_hooks()
+        # These have no version. Autograd refuses them, unless there is to be no backward.
+        or any(tensor is not None and tensor.is_inference() for tensor in tensors)
+    ):
         ctx.save_for_backward(*tensors)
         ctx.versions = None
         return
@@ -53,29 +68,28 @@ def restore(ctx: Any) -> tuple[Any, ...]:
     given = [tensor for tensor in tensors if tensor is not None]
     is_replayed = number != first_number
     for tensor, counter, version in zip(given, counters, versions, strict=True):
-        if (now := _compat.version_of(tensor if is_replayed else counter)) != version:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: an operand of fused_ce's loss, of shape {list(tensor.shape)}, "
-                f"is at version {now}; expected version {version} instead. Make that change out "
-                "of place, as in `z = z / 4`, or after backward."
-            )
+        _check_version(tensor.shape, tensor if is_replayed else counter, version)
     return tuple(tensors)
 
 
 class _Guard(torch.autograd.Function):
+    """Holds the operands themselves, as dynamo's function does: no hook or replay replaces them."""
+
     @staticmethod
     def forward(ctx: Any, result: Tensor, *operands: Tensor) -> Tensor:
-        save(ctx, *operands)
+        ctx.versions = [(x, _compat.version_of(x)) for x in operands if not x.is_inference()]
+        ctx.count = len(operands)
         return result.clone()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        return upstream, *[None for _ in restore(ctx)]
+        for operand, version in ctx.versions:
+            _check_version(operand.shape, operand, version)
+        return upstream, *[None] * ctx.count
 
 
 # Dynamo would replace the function by one that checks nothing. It does not look inside an operator,
-# and the next stage traces through this one, with autograd's check, and leaves nothing to run.
+# and the next stage traces through this one, with its check, and leaves nothing to run.
 _library = torch.library.Library("fused_ce", "FRAGMENT")
 _library.define("guard(Tensor result, Tensor[] operands) -> Tensor")
 _library.impl(

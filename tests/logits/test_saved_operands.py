@@ -152,6 +152,17 @@ def test_the_logits_are_changed_after_a_compiled_function_returns_them():
         loss.backward()
 
 
+def test_a_replay_does_not_hide_a_change_from_dynamo():
+    def step(p):
+        return LOSSES["plain"](z := p * 2, torch.arange(6)), z
+
+    p = torch.randn(6, 6, requires_grad=True)
+    loss, z = compiled("eager")(lambda p: WRAPPERS["checkpoint"](step, p), p)
+    z /= 4
+    with pytest.raises(RuntimeError, match=VERSION_ERROR):
+        loss.backward()
+
+
 def test_a_replay_may_repeat_a_change_that_comes_before_the_loss():
     x = make_logits((6, 6)).requires_grad_()
     target = make_target(x)
@@ -189,3 +200,13 @@ def test_operands_from_inference_mode(device, mode, loss):
 
     MODES[mode](lambda p: step(p, inferred), p).backward()
     assert_close(p.grad, torch.autograd.grad(step(p, {}), p)[0])
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("mode", ["copying hooks", "offloading"])
+def test_inference_mode_inside_hooks(device, mode, loss):
+    def step(p):
+        return LOSSES[loss](*map(operands(p).get, names_of(LOSSES[loss])))
+
+    p = torch.randn(6, 6, device=device)
+    assert_close(MODES[mode](torch.inference_mode()(step), p), step(p))
