@@ -24,7 +24,7 @@ def aliases_allowed(input: Tensor, logits: Tensor) -> float:
 
 def claim(logits: Tensor, aliases: float) -> Tensor | None:
     """Decides in backward: the logits' memory, or None if something else still holds it."""
-    if not aliases:
+    if not aliases or torch.compiler.is_compiling():  # compiled autograd plans its own buffers
         return None
     # Autograd now raises if it needs them again. Whatever it cannot see holds a tensor of its own.
     torch.autograd.graph.increment_version(logits)

@@ -24,7 +24,11 @@ class Explanation(NamedTuple):
 
 
 class _Thread(threading.local):
-    forced: str | None = None
+    # With a dictionary of its own, dynamo would write there and not to the thread's.
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        self.forced: str | None = None
 
 
 _thread = _Thread()

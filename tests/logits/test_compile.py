@@ -1,6 +1,7 @@
 """torch.compile(fullgraph=True) runs our kernels, and gives what eager mode gives."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -236,6 +237,32 @@ def test_a_compiled_function_follows_use_backend(variant):
     with fused_ce.use_backend("triton"):
         assert_compiled_matches(compiled, f, "triton", x, target)
     assert_compiled_matches(compiled, f, x.device.type, x, target)
+
+
+def test_use_backend_is_first_entered_in_compiled_code():
+    def forced(x, target):
+        with fused_ce.use_backend("torch"):
+            return cross_entropy(x, target)
+
+    def compile_both():
+        for f in (forced, cross_entropy):
+            assert_close(torch.compile(f, fullgraph=True, backend="eager")(x, target), expected)
+        assert fused_ce.explain(x, target).backend == "cpu"
+
+    x = make_logits((4, 5))
+    target = make_target(x)
+    expected = cross_entropy(x, target)
+    with ThreadPoolExecutor(1) as pool:  # a thread that has never forced a backend
+        pool.submit(compile_both).result()
+
+
+def test_compiled_autograd_after_an_eager_loss_that_may_overwrite_its_logits():
+    x = make_logits((4, 5)).requires_grad_()
+    target = make_target(x)
+    loss = cross_entropy(x * 2, target, inplace_backward=True)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="aot_eager")()
+    assert_close(x.grad, torch.autograd.grad(cross_entropy(x * 2, target), x)[0])
 
 
 def test_calls_for_the_torch_backend_compile_too():
