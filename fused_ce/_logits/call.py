@@ -149,6 +149,7 @@ def _is_regular_weight(
     is_unified = autocast and torch.float64 not in (input.dtype, weight.dtype)
     return (
         weight.shape == (input.shape[axis],)
+        and _is_strided(weight)
         and weight.device == input.device
         and weight.dtype.is_floating_point
         and (is_soft or weight.dtype == input.dtype or is_unified)

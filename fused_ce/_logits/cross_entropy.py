@@ -109,7 +109,7 @@ def cross_entropy(
     # A subclass may have its own idea of torch's function.
     if plan.path is Path.STOCK or (is_torchs_loss and type(input) not in PLAIN_TYPES):
         loss = _stock(input, target, weight, ignore_index, reduction, label_smoothing, dim)
-        if input.numel():
+        if isinstance(input, Tensor) and input.numel():  # torch.fx passes proxies
             choose(input.device, "only torch takes these arguments")  # raises if one is forced
         if is_torchs_loss:
             return loss

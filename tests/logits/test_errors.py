@@ -168,3 +168,8 @@ def test_a_sample_weight_that_needs_a_gradient_is_refused():
             loss()
         with torch.no_grad():
             assert loss().isfinite()
+
+
+def test_a_sparse_weight_is_left_for_torch_to_refuse():
+    with pytest.raises(NotImplementedError, match="Sparse"):
+        fused_ce.cross_entropy(torch.randn(2, 3), torch.tensor([0, 1]), torch.ones(3).to_sparse())

@@ -168,6 +168,8 @@ def test_symbolic_tracing():
     x = make_logits((6, 5))
     model, target = Model(fused_ce.CrossEntropyLoss(**EXTRAS)), make_target(x)
     assert torch.fx.symbolic_trace(model)(x, target) == model(x, target)
+    traced = torch.fx.symbolic_trace(lambda x, target: cross_entropy(x, target))
+    assert traced(x, target) == F.cross_entropy(x, target)
 
 
 def test_a_scripted_function_may_call_the_loss():
