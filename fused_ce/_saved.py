@@ -62,7 +62,8 @@ def restore(ctx: Any) -> tuple[Any, ...]:
     if ctx.versions is None:
         return ctx.saved_tensors
     (*tensors, record), (first_number, counters, allows_mutation) = ctx.saved_tensors, ctx.versions
-    if torch.compiler.is_compiling() or allows_mutation:
+    has_values = type(record) is Tensor and not record.is_meta  # not so in a dry run
+    if torch.compiler.is_compiling() or allows_mutation or not has_values:
         return tuple(tensors)
     number, *versions = record.tolist()
     given = [tensor for tensor in tensors if tensor is not None]

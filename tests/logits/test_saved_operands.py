@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.autograd.graph import saved_tensors_hooks
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -210,3 +211,11 @@ def test_inference_mode_inside_hooks(device, mode, loss):
 
     p = torch.randn(6, 6, device=device)
     assert_close(MODES[mode](torch.inference_mode()(step), p), step(p))
+
+
+def test_a_dry_run_on_fake_tensors_under_hooks():
+    x = make_logits((6, 6)).requires_grad_()
+    target = make_target(x)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        loss = MODES["aliasing hooks"](lambda x: fused_ce.cross_entropy(x, target), x)
+        assert torch.autograd.grad(loss, x)[0].shape == x.shape
