@@ -60,16 +60,17 @@ class LinearPlan(NamedTuple):
 
 def run(inputs: LinearInputs, plan: LinearPlan) -> RowResults:
     """The reduced loss, or the token statistics, and what `plan.reports` asks for."""
-    hidden, weight, bias = inputs.hidden, inputs.linear_weight, inputs.bias
-    wanted = wanted_gradients(hidden, weight, bias)
+    wanted = wanted_gradients(inputs.hidden, inputs.linear_weight, inputs.bias)
     reduced = plan.reduction != "none"
     hold = choose_hold(inputs, wanted, plan.chunking, plan.options, reduced, plan.is_only_call)
-    constants = {
-        name: getattr(inputs, name) for name in LinearInputs._fields if name not in Wanted._fields
-    }
-    if hold == "nothing" and any(wanted):  # see _save
-        constants = {name: x if x is None else saveable(x) for name, x in constants.items()}
-    found = _LinearFunction.apply(hidden, weight, bias, constants, plan, wanted, hold)
+    tensors = {name: getattr(inputs, name) for name in LinearInputs._fields}
+    for name in LinearInputs._fields:
+        # A teacher's weight is large to copy, and a backward that has something held needs none.
+        is_read = name != "teacher_weight" or hold == "nothing"
+        if tensors[name] is not None and is_read and any(wanted):
+            tensors[name] = saveable(tensors[name])
+    hidden, weight, bias = [tensors.pop(name) for name in Wanted._fields]
+    found = _LinearFunction.apply(hidden, weight, bias, tensors, plan, wanted, hold)
     found = [guarded(x, *inputs, plan.sample_weight, plan.divisor) for x in found]
     return RowResults(**dict(zip(_output_names(plan), found, strict=True)))
 
@@ -88,14 +89,10 @@ def _output_names(plan: LinearPlan) -> tuple[str, ...]:
 
 
 def _save(ctx: Any, inputs: LinearInputs, plan: LinearPlan, found: RowResults, held: Held) -> None:
-    ctx.plan, ctx.teacher = replace(plan, sample_weight=None, divisor=None), {}
-    if not torch.compiler.is_compiling():
-        # Autograd refuses a teacher from inference mode. One that the first backward will not read
-        # is kept as it is, since its weight is large to copy.
-        ctx.teacher = {
-            name: x for name, x in inputs._asdict().items() if x is not None and x.is_inference()
-        }
-        inputs = replace(inputs, **dict.fromkeys(ctx.teacher))
+    ctx.plan, ctx.unversioned = replace(plan, sample_weight=None, divisor=None), None
+    teacher = inputs.teacher_weight
+    if teacher is not None and not torch.compiler.is_compiling() and teacher.is_inference():
+        ctx.unversioned, inputs = teacher, replace(inputs, teacher_weight=None)
     stats = found.token_stats if plan.options.task == TOKEN_STATS else found.loss_stats
     save(ctx, *inputs, plan.sample_weight, plan.divisor, stats, found.target_logits, *held)
 
@@ -103,9 +100,24 @@ def _save(ctx: Any, inputs: LinearInputs, plan: LinearPlan, found: RowResults, h
 def _restore(ctx: Any) -> tuple[LinearInputs, LinearPlan, Saved, Held]:
     tensors = restore(ctx)
     sample_weight, divisor, stats, target_logits, *held = tensors[_INPUTS:]
-    inputs = replace(LinearInputs(*tensors[:_INPUTS]), **ctx.teacher)
+    inputs = LinearInputs(*tensors[:_INPUTS])
+    if ctx.unversioned is not None:
+        inputs = replace(inputs, teacher_weight=ctx.unversioned)
     plan = replace(ctx.plan, sample_weight=sample_weight, divisor=divisor)
     return inputs, plan, Saved(stats, target_logits), Held(*held)
+
+
+def _check_teacher(inputs: LinearInputs, plan: LinearPlan, saved: Saved) -> None:
+    """A weight from inference mode has no version, but a change to it shows in the statistics."""
+    wanted = Wanted(False, False, False)
+    call = ForwardCall(inputs, None, Reports(), wanted, "nothing", plan.chunking, plan.options)
+    stats = operators.forward(call)[0].loss_stats
+    assert stats is not None and saved.stats is not None
+    if not torch.allclose(stats, saved.stats, atol=1e-5, equal_nan=True):
+        raise RuntimeError(
+            "target_weight has been modified by an inplace operation since the loss was computed, "
+            "and this backward reads it again. Make that change after the last backward"
+        )
 
 
 def _reduce(losses: Tensor, plan: LinearPlan) -> Tensor:
@@ -154,12 +166,17 @@ def _backward(ctx: Any, upstream: Upstream) -> Gradients:
     given = [x for x in upstream if x is not None]
     if not given:
         return Gradients()
+    hold, token = ctx.hold, plan.options.task == TOKEN_STATS
+    higher_order = any([is_higher_order(x) for x in given])
+    if ctx.unversioned is not None and (higher_order or hold == "nothing"):
+        _check_teacher(inputs, plan, saved)
     if plan.chunking.group is not None:
         exchange.refuse_higher_order()
-    elif any([is_higher_order(x) for x in given]):
+    elif higher_order:
         return _higher_order(inputs, plan, ctx.wanted, upstream)
 
-    hold, token = ctx.hold, plan.options.task == TOKEN_STATS
+    if hold == "logits" and torch.compiler.is_compiling():
+        hold = "nothing"  # compiled autograd could not record that they are overwritten
     is_spent = hold == "logits" or (hold == "sums" and not token)
     if is_spent and not torch.compiler.is_compiling():
         # This backward overwrites what is held, unseen by autograd. Any later one computes again.

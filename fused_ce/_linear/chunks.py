@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
-from .._device import in_huge_pages, is_autocast, policy_for
+from .._device import in_huge_pages, policy_for
 from .._kernels.arguments import TOKEN_STATS, Inputs, Options, statistics_dtype
 from . import gemm, losses, memory
 from .arguments import (
@@ -30,10 +29,6 @@ from .arguments import (
 from .gradients import Products, from_sums, frozen_token_gradient, host_number
 from .loss_scale import LossScale, choose_loss_scale
 from .rows import Rows
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager[object]:
-    return torch.autocast(device.type, enabled=False) if is_autocast(device) else nullcontext()
 
 
 def _as_operand(weight: Tensor, dtype: torch.dtype) -> Tensor:

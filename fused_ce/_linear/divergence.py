@@ -13,7 +13,6 @@ from .._options import (
     on_device,
     target_from_mask,
 )
-from .._saved import saveable
 from .arguments import LinearInputs
 from .autograd import LinearPlan, composed, run
 from .head import (
@@ -95,7 +94,7 @@ def linear_kl_div(
         linear_weight,
         linear_bias,
         None if mask is None else target_from_mask(mask),
-        teacher_hidden=saveable(flatten_positions(target_input.detach())),
+        teacher_hidden=flatten_positions(target_input.detach()),
         teacher_weight=target_weight.detach(),
         teacher_bias=None if target_bias is None else target_bias.detach(),
     )

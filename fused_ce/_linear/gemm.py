@@ -88,7 +88,8 @@ def multiply(
             return _one_gemm(a, b, out, start, float(alpha))
     elif native:
         mixed = a.dtype.itemsize == 2 and policy_for(a.device).has_mixed_gemm(a.device, a.dtype)
-        if mixed and is_number and out.dtype == torch.float32:
+        # torch may give a lone row to cuBLASLt as a bias, which it cannot add in float32.
+        if mixed and is_number and out.dtype == torch.float32 and (start is None or len(out) > 1):
             return _one_gemm(a, b, out, start, float(alpha))
         if mixed or a.dtype.itemsize > 2 or (may_round and a.dtype == torch.bfloat16):
             dtype = torch.float32 if mixed else a.dtype

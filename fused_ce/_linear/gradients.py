@@ -15,8 +15,11 @@ from .rows import Rows
 
 
 def host_number(factor: Tensor) -> float | Tensor:
-    """A GEMM applies a number for nothing, and rounds once. A CUDA graph cannot wait for one."""
-    return factor if policy_for(factor.device).is_capturing() else factor.item()
+    """A GEMM applies a number for nothing, and rounds once. A CUDA graph cannot wait for one.
+
+    0 stays a tensor too: for that number torch leaves oneDNN, and takes its slowest loop.
+    """
+    return factor if policy_for(factor.device).is_capturing() else factor.item() or factor
 
 
 class Products:
@@ -121,7 +124,7 @@ def _scaled(total: Tensor | None, factor: Tensor | None, dtype: torch.dtype) -> 
         return torch.mul(total, factor if factor.dim() else factor.view(1), out=out)
     # A CPU makes a copy of each operand whose dtype is not the product's.
     if not factor.dim():
-        total.mul_(factor.item())
+        total.mul_(factor)
     else:
         step = policy_for(total.device).least_scratch_bytes // (8 * max(1, total.shape[1]))
         for at in gemm.spans(len(total), step):

@@ -3,12 +3,15 @@
 Their arguments are the fields of the named tuples in arguments.py, in order.
 """
 
-from typing import Any
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._compat import count_flops_with
+from .._device import is_autocast
 from .._kernels.arguments import Options
 from .._kernels.library import Operator
 from . import chunks
@@ -30,6 +33,8 @@ from .arguments import (
 )
 
 _INPUTS, _ROW_RESULTS = len(LinearInputs._fields), len(RowResults._fields)
+_Call = TypeVar("_Call", ForwardCall, BackwardCall)
+_Result = TypeVar("_Result")
 
 
 def _forward_call(options: Options, arguments: tuple[Any, ...]) -> ForwardCall:
@@ -49,10 +54,16 @@ def _backward_call(options: Options, arguments: tuple[Any, ...]) -> BackwardCall
     return BackwardCall(inputs, upstream, factor, saved, *how, options)
 
 
+def _run(loop: Callable[[_Call], _Result], call: _Call) -> _Result:
+    """Without autocast, and without autograd, which is on when a traced graph is replayed."""
+    device = call.inputs.hidden.device
+    plain = torch.autocast(device.type, enabled=False) if is_autocast(device) else nullcontext()
+    with plain, torch.no_grad():
+        return loop(call)
+
+
 def _run_forward(options: Options, *arguments: Any) -> tuple[Tensor | None, ...]:
-    call = _forward_call(options, arguments)
-    with chunks.without_autocast(call.inputs.hidden.device):
-        results, held = chunks.forward(call)
+    results, held = _run(chunks.forward, _forward_call(options, arguments))
     return *results, *held
 
 
@@ -63,9 +74,7 @@ def _fake_forward(options: Options, *arguments: Any) -> tuple[Tensor | None, ...
 
 
 def _run_backward(options: Options, *arguments: Any) -> Gradients:
-    call = _backward_call(options, arguments)
-    with chunks.without_autocast(call.inputs.hidden.device):
-        return chunks.backward(call)
+    return _run(chunks.backward, _backward_call(options, arguments))
 
 
 def _fake_backward(options: Options, *arguments: Any) -> Gradients:

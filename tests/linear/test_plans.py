@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -59,7 +60,7 @@ def test_odd_classes_in_small_tiles(policy, dtype, rows):
 
 @pytest.mark.parametrize("policy", ["cpu", "native cpu", "gpu"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("shape", [(70, 300, 9), (9, 70, 300), (300, 9, 70), (3, 0, 5)])
+@pytest.mark.parametrize("shape", [(70, 300, 9), (9, 70, 300), (300, 9, 70), (3, 0, 5), (1, 9, 70)])
 def test_a_product_is_rounded_once(policy, dtype, shape):
     m, k, n = shape
     a, b, row = (torch.randn(size).to(dtype) for size in ((m, k), (k, n), (n,)))
@@ -285,6 +286,71 @@ def test_a_teacher_from_inference_mode(reduction, rows):
         twice = [torch.autograd.grad(loss, (hidden, weight), retain_graph=True) for _ in range(2)]
         results.append((loss, twice))
     assert_close(*results)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("rows", [FEW, MANY])
+@pytest.mark.parametrize("changed", range(3))
+def test_an_operand_from_inference_mode_may_change_before_backward(name, rows, changed):
+    hidden, weight, _, target = make_head((rows,))
+    tensors, leaf = [hidden, weight, target], weight if changed == 0 else hidden
+    expected = torch.autograd.grad(LOSSES[name](*tensors), leaf)
+    with torch.inference_mode():
+        tensors[changed] = tensors[changed].clone()
+    loss = LOSSES[name](*tensors)
+    with torch.inference_mode():
+        tensors[changed].copy_(tensors[changed].roll(1, 0))
+    assert_close(torch.autograd.grad(loss, leaf), expected)
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_changed_teacher_from_inference_mode_is_reported_if_it_is_read(beta, create_graph):
+    hidden, weight, _, target = make_head((MANY,))
+    with torch.inference_mode():
+        teacher = weight.flip(0)
+    loss = linear_kl_div(hidden, weight, hidden, teacher, beta=beta, mask=target >= 0)
+    first = torch.autograd.grad(loss, hidden, retain_graph=True)
+    how = {"retain_graph": True, "create_graph": create_graph}
+    assert_close(torch.autograd.grad(loss, hidden, **how), first)
+    with torch.inference_mode():
+        teacher.lerp_(weight, 0.001)
+    with pytest.raises(RuntimeError, match="target_weight has been modified"):
+        torch.autograd.grad(loss, hidden, **how)
+
+
+def test_compiled_autograd_leaves_held_logits_for_a_second_backward():
+    hidden, weight, _, target = make_head((FEW,))
+    expected = torch.autograd.grad(2 * LOSSES["none"](hidden, weight, target), weight)
+    loss = LOSSES["none"](hidden, weight, target)
+    torch.compiler.reset()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward(retain_graph=True)
+    loss.backward()
+    assert_close(weight.grad, expected[0])
+
+
+@pytest.mark.parametrize("name", ["mean", "log_prob"])
+@pytest.mark.parametrize("rows", [FEW, MANY])
+def test_a_step_that_make_fx_traced_runs_on_other_values(name, rows):
+    def step(hidden, weight, target, scale):
+        return torch.autograd.grad(LOSSES[name](hidden, weight, target) * scale, (hidden, weight))
+
+    def operands():
+        hidden, weight, _, target = make_head((rows,))
+        return hidden, weight, target, torch.rand(())
+
+    traced, others = make_fx(step)(*operands()), operands()
+    assert_close(traced(*others), step(*others))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_loss_times_zero_gives_no_gemm_that_factor(dtype):
+    hidden, weight, _, target = make_head((FEW,), dtype=dtype)
+    with gpu_policy.policy("native cpu"), mock.patch("torch.addmm", wraps=torch.addmm) as addmm:
+        linear_cross_entropy(hidden, weight, target).mul(0).backward()
+    assert all(call.kwargs["alpha"] for call in addmm.call_args_list)
+    assert not hidden.grad.any() and not weight.grad.any()
 
 
 def test_the_temperature_comes_after_the_cap():

@@ -18,6 +18,7 @@ def _mixed_addmm(self, a, b, out_dtype, *, beta=1, alpha=1, out):
     assert not torch.backends.cuda.matmul.allow_fp16_accumulation
     assert not torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction
     assert a.dtype == b.dtype != out_dtype == out.dtype == self.dtype
+    assert not beta or len(out) > 1  # torch may take a lone row for a 16-bit bias
     return out.copy_(alpha * (a.float() @ b.float()) + (self if beta else 0))
 
 
