@@ -20,11 +20,11 @@ OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.5, "softcap": 6.0, "z_loss":
 
 
 def other_models(config):
-    """Options on the fuse functions, a hook on a PEFT wrapper, and a head that is no Linear."""
+    """Options on the fuse functions, a PEFT wrapper, and a head that is no Linear."""
     llama = functools.partial(transformers.LlamaForCausalLM, config)
     lora = peft.LoraConfig(r=2, target_modules=["lm_head"], init_lora_weights=False)
-    adapted = fuse_lm_head(peft.get_peft_model(llama(), lora), z_loss=0.01, evaluation=True)
-    adapted.loss_function = functools.partial(causal_lm_loss, label_smoothing=0.2)
+    options = {"label_smoothing": 0.2, "z_loss": 0.01, "evaluation": True, "metrics": True}
+    adapted = fuse_lm_head(peft.get_peft_model(llama(), lora), **options)
     masked = transformers.BertConfig(
         vocab_size=11, hidden_size=8, intermediate_size=8, num_hidden_layers=1,
         num_attention_heads=2, initializer_range=0.5, max_position_embeddings=8,
@@ -46,8 +46,7 @@ def main(folder):
         vocab_size=11, hidden_size=8, intermediate_size=8, num_hidden_layers=1,
         num_attention_heads=2, initializer_range=0.5,
     )  # fmt: skip
-    model = fuse_lm_head(transformers.LlamaForCausalLM(config)).train()
-    model.loss_function = functools.partial(causal_lm_loss, label_smoothing=0.2)
+    model = fuse_lm_head(transformers.LlamaForCausalLM(config), label_smoothing=0.2).train()
     loss = fused_ce.CrossEntropyLoss(weight, dim=-1, denominator=7, expected_grad=1.0, **OPTIONS)
     linear = fused_ce.LinearCrossEntropyLoss(
         4, 11, bias=True, weight=weight, chunk_size=3, **OPTIONS
@@ -66,8 +65,8 @@ def main(folder):
         "learnt": (learnt(logits, target), logits),
     }
     for name, each in models.items():
-        learner = [p for p in each.parameters() if p.requires_grad][-1]
-        losses[name] = each(input_ids=target.clamp(min=0), labels=target).loss, learner
+        last = [p for p in each.parameters() if p.requires_grad][-1]
+        losses[name] = each(input_ids=target.clamp(min=0), labels=target).loss, last
     results = {k: (v.detach(), *torch.autograd.grad(v, x)) for k, (v, x) in losses.items()}
     stored = {"loss": loss, "linear": linear, "hook": hook, "learnt": learnt, **models}
     stored["token_stats"] = stats
