@@ -91,6 +91,7 @@ COMPUTED = {
     "applies view": lambda z, t: F.cross_entropy(z.view(3, -1), t[:, -1]),
     "applies div_": change_a_contiguous_copy,
     "applies logsumexp": lambda z, t: flat(z, t) + z.logsumexp(-1).mean(),
+    "applies sum": lambda z, t: flat(z, t) + (z * 2).sum() / 999,
     "one index of a class": lambda z, t: F.cross_entropy(z, t[:, :1].abs().expand(3, 101) % 9),
     "TorchScript, vmap": lambda z, t: flat(torch.vmap(torch.sin)(z), t),
     "autograd function": lambda z, t: flat(chains.Reverse.apply(z * 2), t),
@@ -256,3 +257,10 @@ def test_asking_too_late_for_the_gradient_of_the_logits_is_an_error(use):
     model = fuse_lm_head(with_loss(lambda z, t: (use(z, t), z.retain_grad())[0]))
     with pytest.warns(UserWarning), pytest.raises(RuntimeError, match="on the logits first"):
         model(**make_batch()).loss.backward()
+
+
+@pytest.mark.parametrize(("rows", "fusion"), [(1, fuse_loss), (2, fuse_lm_head)])
+def test_a_users_code_costs_the_logits_or_a_copy_of_the_weight_whichever_is_smaller(rows, fusion):
+    stock = with_loss(flat)
+    stock.model.requires_grad_(False)
+    assert_same_step(fusion, fuse_lm_head(copy.deepcopy(stock)), stock, make_batch(rows))

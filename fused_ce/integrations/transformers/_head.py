@@ -16,7 +16,7 @@ from ..._compat import after_backward, output_hooks, running_node, saved_tensor_
 from . import _sharding
 from ._foreign import has_foreign_hook, is_foreign
 from ._form import product_dtype
-from ._lazy_logits import PLAIN_TYPES, LazyLogits, compute, defer
+from ._lazy_logits import PLAIN_TYPES, LazyLogits, compute, defer, value_of
 from ._step import Fusion, Step, current_step
 from ._tracing import escapes_tracing
 
@@ -98,13 +98,25 @@ class HeadStep(Step):
         # free it on return. Otherwise a change in place is an error, as it is in stock's backward;
         # where stock would not notice one, a user's own code gets a copy.
         noticed = self.grad_enabled and hidden.requires_grad and weight.dtype == dtype
-        if self.in_fsdp_unit or (self.foreign and not noticed):
+        copies = self.in_fsdp_unit or (self.foreign and not noticed)
+        at_once = copies and self._logits_are_cheaper(hidden, weight, dtype)
+        if copies and not at_once:
             weight = weight.to(dtype, copy=True)
         hidden = hidden.clone(memory_format=torch.contiguous_format)
         bias = None if bias is None else bias.to(dtype, copy=True)
         if not torch.compiler.is_compiling():
             weight = weight[...]  # a view outlives `weight.data = ...`
-        return defer(self, hidden, weight, bias, dtype)
+        logits = defer(self, hidden, weight, bias, dtype)
+        if at_once:
+            value_of(logits)
+        return logits
+
+    def _logits_are_cheaper(self, hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+        """Than a copy of the weight that stock does not make. Ranks must all choose alike."""
+        settings = self.fusion.settings
+        if self.in_fsdp_unit or self.in_zero_3 or settings.chunk_size or settings.logits_dtype:
+            return False
+        return weight.dtype == dtype and hidden.shape[:-1].numel() <= weight.shape[1]
 
     def leave_mode(self) -> None:
         if self.mode is not None:

@@ -278,6 +278,7 @@ def skipping_loss(
         return None
     tape.skipped = True
     if step.expects_use_after_loss and not form.normalized:  # which would repeat the product
+        step.fell_back = True  # the step before has said why
         tape.replay()
         return None
 
