@@ -1,6 +1,8 @@
 """A fused model as an object: its class, its state in threads and replays, and unfusing it."""
 
+import collections
 import copy
+import dataclasses
 import functools
 import threading
 import warnings
@@ -13,9 +15,11 @@ from torch.nn.utils import parametrize
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from fused_ce import _compat
 from fused_ce.integrations.transformers import fuse_lm_head, fuse_loss, unfuse
 
 from ..support.trainers import (
+    assert_falls_back,
     assert_same_gradients,
     assert_same_step,
     assert_unfused,
@@ -24,6 +28,7 @@ from ..support.trainers import (
     make_batch,
     make_model,
     make_trainer,
+    with_loss,
 )
 
 transformers = pytest.importorskip("transformers")
@@ -101,6 +106,60 @@ class PassesOn(transformers.LlamaForCausalLM):
 def test_a_subclass(fuse, kind):
     stock = kind(make_model("llama").config)
     assert_same_step(fuse, fuse(copy.deepcopy(stock)), stock, make_batch())
+
+
+def returning(finish):
+    """A model whose forward returns `finish(output, labels)`."""
+
+    class Model(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels=None):
+            return finish(super().forward(input_ids, labels=labels), labels)
+
+    return Model(make_model("llama").config)
+
+
+def test_an_output_of_the_users_own_keeps_its_fields_and_attributes():
+    @dataclasses.dataclass
+    class Output(transformers.utils.ModelOutput):
+        logits: torch.Tensor
+        loss: torch.Tensor = None
+
+    def finish(output, labels):
+        output = Output(output.logits, output.loss)
+        output.doubled = 2 * output.loss
+        return output
+
+    output = fuse_lm_head(returning(finish))(**make_batch())
+    assert output.logits is None and output.doubled == 2 * output.loss
+
+
+def test_an_output_with_no_place_for_the_metrics_is_reported():
+    Output = collections.namedtuple("Output", "loss logits")
+    model = returning(lambda output, _: Output(output.loss, {0: output.logits}))
+    with pytest.warns(UserWarning, match="no place for the metrics in the Output"):
+        assert fuse_lm_head(model, metrics=True)(**make_batch()).logits == {0: None}
+
+
+@both
+def test_labels_that_outlive_their_step_are_plain_labels(fuse):
+    stock = returning(lambda output, labels: (output.loss, copy.deepcopy([labels, labels[1:]])[0]))
+    model, batch, logits = fuse(stock, z_loss=0.5), make_batch(), torch.randn(3, 9, 101)
+    loss, labels = model(**batch)
+    assert torch.equal(flat(logits, labels), flat(logits, batch["labels"]))
+    with fusion_of() as fusion:
+        assert torch.equal(model(batch["input_ids"], labels)[0], loss)
+    assert fusion == [fuse.__name__]
+
+
+def test_a_step_after_torch_has_lost_the_private_names_of_the_stand_in(monkeypatch):
+    for name in ("_make_wrapper", "_compile_context"):
+        monkeypatch.setattr(_compat, name, None)
+    stock = make_model("gemma2")
+    assert_same_step(fuse_lm_head, fuse_lm_head(copy.deepcopy(stock)), stock, make_batch())
+    torch.compiler.reset()
+    stock = with_loss(torch.compile(lambda z, t: flat(z * 2, t), backend="eager"))
+    model = fuse_lm_head(copy.deepcopy(stock))  # the compiler inspects its stand-in
+    assert_falls_back(model, stock, make_batch(), "torch.compile")
 
 
 @both

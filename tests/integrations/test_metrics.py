@@ -36,7 +36,7 @@ def test_the_metrics_stand_in_place_of_the_logits(kind):
     assert_metrics(output, logits, batch["labels"])
     place, keys = list(expected).index("logits"), list(expected)
     assert isinstance(output, type(expected))
-    assert list(output) == [*keys[:place], *METRICS, *keys[place + 1 :]]
+    assert list(output) == ["loss", *METRICS, *keys[1:place], *keys[place + 1 :]]
     as_tuple = model(**batch, use_cache=False, return_dict=False)
     for each in (output, pickle.loads(pickle.dumps(output)), as_tuple):
         assert each[place] is None
@@ -53,7 +53,24 @@ def by_mask(z, t):
     return F.cross_entropy(z[:, :-1][kept], t[:, 1:][kept])
 
 
+def by_copy(z, t):
+    shifted = t.clone()
+    shifted[:, :-1].copy_(t[:, 1:])
+    return flat(z[:, :-1], shifted[:, :-1])
+
+
+def beside_decoder_inputs(z, t):
+    inputs = t.masked_fill(t < 0, 0)
+    inputs[:, 1:] = inputs[:, :-1].clone()
+    return flat(z[:, :-1], t[:, 1:])
+
+
 SHIFTS = {
+    "by copy_": by_copy,
+    "beside decoder inputs": beside_decoder_inputs,
+    "by where": lambda z, t: flat(
+        z[:, :-1], torch.where(t < 0, torch.full_like(t, -100), t)[:, 1:]
+    ),
     "in parts": in_parts,
     "by a mask": by_mask,
     "time first": lambda z, t: F.cross_entropy(z[:, :-1].permute(1, 2, 0), t.T[1:].clamp(max=100)),
@@ -79,8 +96,22 @@ def test_shifted_labels_from_the_caller():
     assert_metrics(output, stock(**batch).logits[:, :-1], batch["labels"])
 
 
-def test_targets_that_cannot_be_traced_to_their_labels_are_reported():
-    model = fuse_lm_head(with_loss(lambda z, t: flat(z, t.cumsum(1) % 101)), metrics=True)
+def test_shifted_labels_under_both_names():
+    stock, batch = make_model("llama"), make_batch()
+    batch["shift_labels"] = batch["labels"] = F.pad(batch["labels"][:, 1:], (0, 1), value=7)
+    output = fuse_lm_head(copy.deepcopy(stock), metrics=True)(**batch)
+    assert_metrics(output, stock(**batch).logits, batch["labels"])
+
+
+def scattered(t):
+    moved = t.clone()
+    moved.scatter_(1, torch.arange(9).flip(0).expand(3, 9), t)
+    return moved
+
+
+@pytest.mark.parametrize("targets", [lambda t: t.cumsum(1) % 101, scattered])
+def test_targets_that_cannot_be_traced_to_their_labels_are_reported(targets):
+    model = fuse_lm_head(with_loss(lambda z, t: flat(z, targets(t))), metrics=True)
     with pytest.warns(UserWarning, match="cannot tell which label"):
         assert (model(**make_batch()).prediction == -1).all()
 

@@ -64,6 +64,7 @@ def replaced(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, slice):
         return slice(*replaced(kind, function, (value.start, value.stop, value.step)))
     if isinstance(value, dict):
-        return type(value)(**{key: replaced(kind, function, item) for key, item in value.items()})
+        entries = {key: replaced(kind, function, item) for key, item in value.items()}
+        return entries if type(value) is dict else type(value)(**entries)
     items = [replaced(kind, function, item) for item in value]
     return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

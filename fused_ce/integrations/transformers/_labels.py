@@ -21,6 +21,10 @@ _MOVES = (
     "squeeze", "stack", "t", "tensor_split", "transpose", "unbind", "unflatten", "unsqueeze",
     "view", "view_as", "zeros_like",
 )  # fmt: skip
+_MOVES_IN_PLACE = (
+    "copy_", "index_copy_", "index_put_", "masked_scatter_", "put_", "resize_", "scatter_",
+    "squeeze_", "t_", "transpose_", "unsqueeze_",
+)  # fmt: skip
 # Operations that leave each entry where it is.
 _ENTRYWISE = (
     "__mod__", "abs", "add", "add_", "clamp", "clamp_", "clamp_max", "clamp_min", "cpu", "cuda",
@@ -54,6 +58,8 @@ class Labels(Tensor):
         name, kwargs = name_of(function), kwargs or {}
         first = instances(Labels, (args, kwargs))[0]
         step = first.step
+        if step.is_over():
+            return function(*unmarked(args), **unmarked(kwargs))
         follows_nll = name == "nll_loss" and step.fusion.settings.function == "fuse_lm_head"
         if name == "cross_entropy" or follows_nll:
             logits, target, options = bind_loss(*args, **kwargs)
@@ -61,7 +67,7 @@ class Labels(Tensor):
                 loss = step.nll_loss if follows_nll else step.cross_entropy
                 return loss(logits, target.plain, target.origins, **options)
         result = function(*unmarked(args), **unmarked(kwargs))
-        origins = _follow(name, function, args, kwargs) if step.wants_metrics else None
+        origins = _follow(name, function, args, kwargs, result) if step.wants_metrics else None
         if name in _LIKE and args[0] is not first:
             return result
         if name in _TO_ASSIGN_TO and torch.compiler.is_compiling():
@@ -75,19 +81,35 @@ def unmarked(value: Any) -> Any:
     return replaced(Labels, lambda labels: labels.plain, value)
 
 
-def _follow(name: str, function: Any, args: Any, kwargs: Any) -> Any:
+def _follow(name: str, function: Any, args: Any, kwargs: Any, result: Any) -> Any:
     """The origins of an operation's result, or None if they cannot be told."""
-    if not args or any(each.origins is None for each in instances(Labels, (args, kwargs))):
-        return None
-    if name == "__setitem__" and isinstance(args[0], Labels) and isinstance(args[2], Labels):
+    found = instances(Labels, (args, kwargs))
+    known = all(each.origins is not None for each in found)
+    assigns_labels = name == "__setitem__" and isinstance(args[2], Labels)
+    if (assigns_labels or name in _MOVES_IN_PLACE) and isinstance(args[0], Labels):
         written: Any = args[0].origins
-        written[unmarked(args[1])] = args[2].origins
-    elif name in _MOVES and instances(Labels, args[0]):
-        origins = replaced(Labels, lambda labels: labels.origins, args[0])
-        return function(origins, *unmarked(args[1:]), **unmarked(kwargs))
-    elif name in _ENTRYWISE:
-        return instances(Labels, (args, kwargs))[0].origins
+        if known and name == "__setitem__":
+            written[unmarked(args[1])] = args[2].origins
+        elif known and name == "copy_" and len(found) == 2:
+            written.copy_(found[1].origins)
+        else:
+            args[0].origins = None
+        return args[0].origins
+    if not args or not known:
+        return None
+    if name in _MOVES and instances(Labels, args[0]):
+        return function(_origins(args[0]), *unmarked(args[1:]), **unmarked(kwargs))
+    if name == "where" and len(found) == 2:
+        return function(*_origins(args), **_origins(kwargs))
+    if name in _ENTRYWISE:
+        # Origins share memory where their labels do, since both may be assigned to.
+        shared = result is found[0].plain or name in ("data", "detach")
+        return found[0].origins if shared else found[0].origins.clone()
     return None
+
+
+def _origins(value: Any) -> Any:
+    return replaced(Labels, lambda labels: labels.origins, value)
 
 
 def _mark_results(result: Any, step: Step, origins: Any, probabilities: bool) -> Any:
@@ -121,6 +143,9 @@ def mark_labels(step: Step, labels: Any, shift_labels: Any) -> tuple[Any, Any]:
         origins = origins + FIRST_ORIGIN
         if isinstance(shift_labels, Tensor) and shift_labels.numel() == labels.numel():
             # An entry that is not the next label, as at the end of a shard, stands for none.
-            following = shift_labels.reshape(labels.shape)[..., :-1] == labels[..., 1:]
-            shifted = F.pad(origins[..., 1:] * following, (0, 1)).view(shift_labels.shape)
+            targets = shift_labels.reshape(labels.shape)
+            shifted = F.pad(origins[..., 1:] * (targets[..., :-1] == labels[..., 1:]), (0, 1))
+            # For context parallelism, callers give the shifted labels under both names.
+            shifted = torch.where((targets == labels).all(), origins, shifted)
+            shifted = shifted.view(shift_labels.shape)
     return _mark(labels, step, origins), _mark(shift_labels, step, shifted)

@@ -13,7 +13,7 @@ from ..._compat import remove_forward_hooks
 from . import _sharding
 from ._foreign import is_foreign, package_of
 from ._head import HeadStep, find_heads, hook_heads
-from ._labels import Labels, mark_labels
+from ._labels import Labels, mark_labels, unmarked
 from ._loss import check_hook, fused_stock_loss
 from ._output import METRICS, finish_output
 from ._step import Fusion, Settings, Step, keep_for_replay, set_thread_state, thread_state
@@ -173,15 +173,15 @@ def _run(model: Any, stock: Callable[..., Any], labels_at: Any, args: Any, kwarg
         return stock(*args, **kwargs)
     by_position = len(args) > labels_at
     labels = args[labels_at] if by_position else kwargs.get("labels")
-    if isinstance(labels, Labels):  # the step has begun further out
+    if isinstance(labels, Labels) and not labels.step.is_over():  # it has begun further out
         return stock(*args, **kwargs)
-    labels = labels if isinstance(labels, Tensor) else None
+    labels = unmarked(labels) if isinstance(labels, Tensor) else None
     if labels is None and not torch.is_grad_enabled() and thread_state()[0] is None:
         return stock(*args, **kwargs)
 
     step = None if labels is None else _new_step(model, fusion)
     if step is not None:
-        marked, shifted = mark_labels(step, labels, kwargs.get("shift_labels"))
+        marked, shifted = mark_labels(step, labels, unmarked(kwargs.get("shift_labels")))
         if by_position:
             args = (*args[:labels_at], marked, *args[labels_at + 1 :])
         kwargs = {
@@ -193,6 +193,8 @@ def _run(model: Any, stock: Callable[..., Any], labels_at: Any, args: Any, kwarg
         output = stock(*args, **kwargs)
     finally:
         set_thread_state(*outer)
+        if step is not None:
+            step.returned = True
         if isinstance(step, HeadStep):
             step.leave_mode()  # an interrupt skips the head's hook
 

@@ -32,11 +32,23 @@ def finish_output(step: HeadStep, output: Any, labels: Tensor) -> Any:
         skipped += [k for k in fields if k not in skipped and (k in _LOGITS_FIELDS or k in lazy)]
     kept = {key: item for key, item in fields.items() if key not in skipped}
     if isinstance(output, dict) and hasattr(output, "to_tuple") and (skipped or metrics):
-        return _rebuild(type(output), tuple(skipped), kept | metrics)
+        rebuilt = _rebuild(type(output), tuple(skipped), kept | metrics)
+        if step.foreign:  # which may have set attributes of its own
+            for name, item in vars(output).items():
+                if name not in fields and item is not None:
+                    setattr(rebuilt, name, item)
+        return rebuilt
     if isinstance(output, dict) and metrics:
         return type(output)(**kept, **metrics)
     output = replaced(LazyLogits, _value, output)
-    return (*output, *metrics.values()) if metrics and isinstance(output, (tuple, list)) else output
+    if metrics and type(output) in (tuple, list):
+        return (*output, *metrics.values())
+    if metrics:
+        step.fusion.reporter.warn(
+            f"fuse_lm_head has no place for the metrics in the {type(output).__name__} that "
+            f"{step.fusion.model_name} returns. Return a ModelOutput, a dict or a plain tuple."
+        )
+    return output
 
 
 def _fields(output: Any) -> dict[str, Any]:
@@ -76,7 +88,8 @@ def _rebuild(base: type, skipped: tuple[str, ...], items: dict[str, Any]) -> Any
     """Pickles name this function."""
     _make_class(base, skipped)
     kind = _classes[base, skipped]
-    output = kind(**{key: item for key, item in items.items() if key in kind.__dataclass_fields__})
+    given = {**{key: None for key in skipped}, **items}  # the logits may have no default
+    output = kind(**{key: item for key, item in given.items() if key in kind.__dataclass_fields__})
     for key, item in items.items():
         if key not in kind.__dataclass_fields__:
             output[key] = item
@@ -87,22 +100,20 @@ def _rebuild(base: type, skipped: tuple[str, ...], items: dict[str, Any]) -> Any
 def _make_class(base: Any, skipped: tuple[str, ...]) -> bool:
     """A subclass of a `ModelOutput`, since accelerate and DDP rebuild outputs from their class.
 
-    By key, which is how `Trainer` reads it, the metrics stand where the logits stood. By number,
+    By key, which is how `Trainer` reads it, the metrics come straight after the loss. By number,
     every field keeps its place: the logits are None, and the metrics come last.
     """
     if (base, skipped) in _classes:
         return True
     names = [field.name for field in dataclasses.fields(base)]
 
-    place = min([names.index(name) for name in skipped if name in names], default=len(names))
-
     # torch 2.11 cannot trace these lookups.
     stock_post_init, stock_getitem = base.__post_init__, base.__getitem__
 
     def post_init(self: Any) -> None:
         stock_post_init(self)
-        for name in (*METRICS, *names[place:]):
-            if name in self:
+        for name in (*METRICS, *names) if "prediction" in self else ():
+            if name in self and name != "loss":
                 self.move_to_end(name)
 
     def to_tuple(self: Any) -> tuple[Any, ...]:

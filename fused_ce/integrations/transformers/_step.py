@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._compat import running_node
+from ..._compat import may_be_in_backward, running_node
 from ..._logits.cross_entropy import cross_entropy
 from ..._logits.token_stats import TokenStats, token_stats
 from ._arguments import instances
@@ -74,6 +74,11 @@ class Step:
         self.reached = False  # a cross-entropy against the labels
         self.reached_other = False  # one of the head's logits against other targets
         self.measured: list[Measured] = []
+        self.returned = False
+
+    def is_over(self) -> bool:
+        """Labels that the model has kept or returned are then plain ones, except in a replay."""
+        return self.returned and not torch.compiler.is_compiling() and not may_be_in_backward()
 
     def merge(self, options: dict[str, Any]) -> dict[str, Any]:
         """The options of the model's own call, with ours. The two may not disagree."""
