@@ -24,6 +24,9 @@ from .._kernels.library import encode
 from .._kernels.schemas import Operators
 from .._layout import folded_shape, without
 
+# Beyond these, the kernels gain more from flat positions than the view costs.
+_MOST_SEQUENCES, _MOST_UNFLATTENED_LOGITS = 64, 1 << 16
+
 
 class Spec(NamedTuple):
     """All that a plan may depend on in a tensor."""
@@ -160,8 +163,21 @@ def _too_small_for_blocks(logits: Spec, axis: int) -> bool:
     return logits.shape[axis] <= 16 and all(why_missing(name, logits.device) for name in kernels)
 
 
-def _is_flat(spec: Spec | None, dtype: torch.dtype) -> bool:
-    return spec is None or (spec.strides == (1,) and spec.dtype == dtype and not spec.requires_grad)
+def _is_contiguous(spec: Spec | None, dtype: torch.dtype) -> bool:
+    if spec is None:
+        return True
+    strides = tuple(math.prod(spec.shape[i + 1 :]) for i in range(len(spec.shape)))
+    return spec.strides == strides and spec.dtype == dtype and not spec.requires_grad
+
+
+def _needs_no_view(logits: Spec, axis: int, folded: tuple[int, ...] | None, reduction: str) -> bool:
+    """The operators also take (batch, time, classes). On a small one, flattening costs the most."""
+    shape = logits.shape
+    if len(shape) == 3 and axis == 2 and reduction != "none":
+        is_contiguous = logits.strides == (shape[1] * shape[2], shape[2], 1)
+        is_small = shape[0] <= _MOST_SEQUENCES and math.prod(shape) <= _MOST_UNFLATTENED_LOGITS
+        return is_contiguous and is_small and min(shape) > 1
+    return folded == shape and len(shape) == 2 and axis == 1
 
 
 def route(
@@ -224,10 +240,9 @@ def route(
     )
     is_direct = not (several_targets or shard or inplace or two_pass or teacher)
     is_prepared = (
-        shape == logits.shape
-        and (len(shape), axis) == (2, 1)
-        and _is_flat(target, torch.int64)
-        and _is_flat(weight, statistics_dtype(logits.dtype))
+        _needs_no_view(logits, axis, shape, reduction)
+        and _is_contiguous(target, torch.int64)
+        and _is_contiguous(weight, statistics_dtype(logits.dtype))
         and (probabilities is None or probabilities.strides == logits.strides)
         and not (teacher or given(*others) or has_denominator or inplace or two_pass)
     )

@@ -3,10 +3,18 @@
 import pytest
 import torch
 
+import fused_ce
 from fused_ce._layout import fold, folded_shape, overlaps_itself
 
 from ..support.backends import off_the_gpu
-from ..support.oracle import check, make_logits, make_probabilities, make_target, make_weight
+from ..support.oracle import (
+    check,
+    composed,
+    make_logits,
+    make_probabilities,
+    make_target,
+    make_weight,
+)
 
 # name: (the shape allocated, the view taken of it, the class dimension)
 NO_COPY = {
@@ -96,3 +104,18 @@ def test_overlapping_rows_are_never_overwritten(kernel):
     before = x.clone()
     check(x, make_target(x), inplace_backward=True)
     assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize("soft", [False, True])
+def test_a_small_batch_of_sequences_needs_no_view(backend, soft):
+    x = make_logits((3, 5, 21), device=backend.device).requires_grad_()
+    target = make_probabilities(x.detach(), -1) if soft else make_target(x, -1)
+    check(x, target, make_weight(21, x), dim=-1)
+    loss = fused_ce.cross_entropy(x, target, dim=-1)
+    assert loss.grad_fn.next_functions[0][0].variable is x
+    (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+    expected = composed(x, target, dim=-1)
+    (right,) = torch.autograd.grad(expected, x, create_graph=True)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(g.square().sum(), x) for g in (gradient, right))
+    )
