@@ -158,7 +158,8 @@ def _sides(inputs: Inputs, options: Options, at: Block, dtype: torch.dtype) -> t
 
 def _divergence_forward(inputs: Inputs, options: Options, out: Results) -> None:
     logits = _rank_three(inputs.logits)
-    stats, losses = out.stats.view(6, *logits.shape[:-1], 1), torch.empty_like(out.stats[0])
+    stats = out.stats.view(6, *logits.shape[:-1], 1)
+    losses = stats.new_empty(logits.shape[:-1].numel())
     for at in _blocks(logits):
         s, t = _sides(inputs, options, at, stats.dtype)
         loss, *parts = reference.divergence_parts(s.log_p, t.log_p, options)

@@ -22,7 +22,10 @@ def from_rows(values: Tensor, prediction: Tensor, target: Tensor) -> TokenStats:
         # A copy, so that changing one field in place does not invalidate the others for autograd.
         return rows.reshape(like.shape).clone(memory_format=torch.contiguous_format)
 
-    log_prob = field(values[:-2].movedim(0, -1), target)
+    log_prob, entropy, logsumexp = values.split([values.shape[0] - 2, 1, 1])
     return TokenStats(
-        log_prob, field(values[-2], prediction), field(values[-1], prediction), prediction
+        field(log_prob.movedim(0, -1), target),
+        field(entropy, prediction),
+        field(logsumexp, prediction),
+        prediction,
     )
