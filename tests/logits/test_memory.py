@@ -82,6 +82,6 @@ def asks_for_huge_pages(tensor):
 @pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no THP")
 @pytest.mark.skipif(os.environ.get("THP_MEM_ALLOC_ENABLE") == "1", reason="torch asks for them")
 def test_a_large_weight_gradient_on_the_cpu_asks_for_huge_pages():
-    hidden, weight = torch.randn(4, 256), torch.randn(40000, 256, requires_grad=True)
-    fused_ce.linear_cross_entropy(hidden, weight, torch.arange(4)).backward()
+    hidden, weight = torch.randn(8, 256), torch.randn(40000, 256, requires_grad=True)
+    fused_ce.linear_cross_entropy(hidden, weight, torch.arange(8)).backward()
     assert asks_for_huge_pages(weight.grad)
