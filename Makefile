@@ -1,7 +1,7 @@
 # Each target first makes a virtual environment, and compiles whatever has changed.
 PYTHON ?= python3
 VENV ?= .venv
-TORCH ?= torch>=2.10
+TORCH ?= -r requirements.txt
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 # Python then compiles only the modules that are used, and must keep them: the tests start many
@@ -64,8 +64,8 @@ kernels: $(VENV)/has-torch
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/has-torch: Makefile $(VENV)/pyvenv.cfg
-	$(PIP) "$(TORCH)" ninja "setuptools>=77"
+$(VENV)/has-torch: Makefile requirements.txt $(VENV)/pyvenv.cfg
+	$(PIP) $(TORCH) ninja "setuptools>=77"
 	touch $@
 
 $(VENV)/has-%: pyproject.toml $(VENV)/has-torch

@@ -18,6 +18,7 @@ from fused_ce.integrations.transformers import fuse_lm_head, fuse_loss
 
 from ..support.oracle import make_logits
 from ..support.trainers import assert_same_step, fusion_of, make_batch, make_model
+from ..support.transforms import with_jit
 
 STOCK = F.cross_entropy
 STOCK_LINEAR = getattr(F, "linear_cross_entropy", None)
@@ -136,7 +137,7 @@ def test_torch_func(x, t):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("how", ["script", "trace", "fx", "export"])
+@pytest.mark.parametrize("how", [*with_jit("script", "trace"), "fx", "export"])
 def test_a_captured_module_outlives_the_patch(x, t, how):
     module = nn.CrossEntropyLoss(**OPTIONS)
     with fused_ce.patch_torch():

@@ -12,6 +12,7 @@ from fused_ce._kernels.arguments import TOKEN_STATS, Inputs, Options
 from fused_ce._parallel.exchange import local_statistics
 
 from ..support.oracle import assert_within, make_upstream, make_weight, transformed, wide
+from ..support.transforms import with_jit
 
 # Of the target over all other classes together, in nats. At 55, the loss is 1e-24.
 LEADS = [55.0, 40.0, 25.0, 17.0, 9.0, 3.0, 0.5, -0.5, -30.0]
@@ -197,7 +198,7 @@ def whole_log_prob(x, target):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("route", ["cross-entropy", "scripted", "K targets"])
+@pytest.mark.parametrize("route", ["cross-entropy", *with_jit("scripted"), "K targets"])
 def test_second_derivatives_of_the_whole_torch_route(route, dtype):
     x, target = confident(50, dtype)
     module = fused_ce.CrossEntropyLoss(reduction="none", dim=-1)

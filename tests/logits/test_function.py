@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from fused_ce import CrossEntropyLoss, FusedCrossEntropyFunction, cross_entropy
 
 from ..support.oracle import check, make_logits, make_probabilities, make_target, make_weight
+from ..support.transforms import HAS_JIT
 
 
 class Doubled(FusedCrossEntropyFunction):
@@ -129,7 +130,8 @@ def test_auto_with_the_rest_of_torch():
     with torch.inference_mode():
         assert_close(module(x, target), expected)
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
-    for f in (torch.jit.script(module), torch.fx.symbolic_trace(module), compiled, module):
+    scripted = [torch.jit.script(module)] if HAS_JIT else []
+    for f in (*scripted, torch.fx.symbolic_trace(module), compiled, module):
         assert_close(f(x, target, None), expected)
     jacobian = torch.autograd.functional.jacobian(lambda x: module(x, target), x, vectorize=True)
     assert_close(jacobian, torch.autograd.grad(expected, x)[0])

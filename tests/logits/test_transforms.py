@@ -27,6 +27,8 @@ from ..support.oracle import (
 from ..support.transforms import (
     TRANSFORMS,
     gradient_penalty,
+    needs_jit,
+    with_jit,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
@@ -145,7 +147,7 @@ EXTRAS = {"dim": -1, "softcap": 5, "z_loss": 0.1, "denominator": 3, "out_dtype":
 
 
 @pytest.mark.parametrize("extras", [{}, EXTRAS])
-@pytest.mark.parametrize("how", ["script", "export", "strict export"])
+@pytest.mark.parametrize("how", [*with_jit("script"), "export", "strict export"])
 def test_saved_programs_hold_only_torch_operations(extras, how):
     x = make_logits((6, 5))
     target, weight = make_target(x), make_weight(5, x)
@@ -172,6 +174,7 @@ def test_symbolic_tracing():
     assert traced(x, target) == F.cross_entropy(x, target)
 
 
+@needs_jit
 def test_a_scripted_function_may_call_the_loss():
     @torch.jit.script
     def f(x, target):

@@ -1,8 +1,17 @@
 """Ways to differentiate a function, each as `transform(function, x)`."""
 
+import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
+
+# torch 2.16 has no TorchScript.
+HAS_JIT = hasattr(torch.jit, "script")
+needs_jit = pytest.mark.skipif(not HAS_JIT, reason="this torch has no torch.jit.script")
+
+
+def with_jit(*values):
+    return [pytest.param(value, marks=needs_jit) for value in values]
 
 
 def gradient_penalty(f, x):
@@ -58,3 +67,5 @@ TRANSFORMS = {
     "inference_mode": lambda f, x: torch.inference_mode()(lambda: f(x.clone()))(),
     "trace": lambda f, x: torch.jit.trace(f, x)(-x),
 }
+if not HAS_JIT:
+    del TRANSFORMS["trace"]

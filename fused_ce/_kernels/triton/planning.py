@@ -212,6 +212,6 @@ def tile_slices(slices: int) -> Tiling:
 def launch_options(kind: Kind, tiling: Tiling, two_pass: bool = False) -> dict[str, int]:
     # Left alone, ptxas saves registers by issuing one load at a time, or even by spilling.
     fits = tiling.positions == 1 if tiling.wide else tiling.lanes * tiling.vector == 1
-    if kind.sums == 1 and fits and not torch.version.hip:
-        return {"num_warps": tiling.warps, "maxnreg": 80 if kind.cap and two_pass else 64}
+    if kind.sums == 1 and fits and not (kind.cap and two_pass) and not torch.version.hip:
+        return {"num_warps": tiling.warps, "maxnreg": 64}
     return {"num_warps": tiling.warps}

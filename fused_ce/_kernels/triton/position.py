@@ -273,7 +273,7 @@ def _upstream(p: Problem, ROW: tl.constexpr, block: Block) -> T:
         upstream = tl.load(p.upstream + at, block.exists, other=0.0).to(tl.float32)
     if p.saved_guess is not None:
         guess = upstream.to(p.saved_guess.dtype.element_ty)
-        is_first = block.exists & (block.position == 0) & (tl.program_id(1) == 0)
+        is_first = block.exists & (block.position + tl.program_id(1) == 0)
         tl.store(p.saved_guess + block.position, guess, is_first)
         upstream = guess.to(tl.float32)
     factor = p.scale
