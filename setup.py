@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 from builder.libraries import build_cpu, build_cuda
@@ -19,6 +20,9 @@ class BuildLibraries(build_ext):
         # Python started in the checkout imports its fused_ce, not the installed one.
         if not self.inplace:
             self.copy_extensions_to_source()
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return os.path.join(*fullname.split(".")) + ".abi3.so"
 
     def build_extension(self, extension: Extension) -> None:
         name = extension.name.rpartition("_")[2]
@@ -45,10 +49,14 @@ class BuildLibraries(build_ext):
                 self.copy_file(str(new), "fused_ce")
 
 
+class WheelForEveryPython(bdist_wheel):
+    """torch loads the libraries, and they call no Python, so they suit a free-threaded one too."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
 setup(
-    ext_modules=[
-        Extension(f"fused_ce._{name}", [], optional=True, py_limited_api=True) for name in BUILDS
-    ],
-    cmdclass={"build_ext": BuildLibraries},
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    ext_modules=[Extension(f"fused_ce._{name}", [], optional=True) for name in BUILDS],
+    cmdclass={"build_ext": BuildLibraries, "bdist_wheel": WheelForEveryPython},
 )

@@ -47,14 +47,19 @@ def _compiler(torch: Torch) -> Command:
     return [*cxx("-O3"), "-ffp-contract=fast", "-Wno-psabi", *headers(torch)]
 
 
+def _target() -> str:
+    return run([*cxx(), "-dumpmachine"], quiet=True)
+
+
 def _soname(library: str) -> str:
     """By this name, the loader tells whether a checkout's library is out of date."""
     sources = runpy.run_path(str(ROOT / "fused_ce/_kernels/sources.py"))
-    return f"-Wl,-soname={sources['soname'](ROOT / 'csrc', library)}"
+    flag = "-install_name" if "-apple-" in _target() else "-soname"
+    return f"-Wl,{flag},{sources['soname'](ROOT / 'csrc', library)}"
 
 
 def build_cpu(out: Path, torch: Torch) -> None:
-    x86 = run([*cxx(), "-dumpmachine"], quiet=True).startswith("x86_64")
+    x86 = _target().startswith("x86_64")
     compiler = _compiler(torch)
     objects = {
         name: [*compiler, *flags, f"-DFUSED_CE_ENTRY={name}_kernels", "csrc/cpu/kernels.cpp"]

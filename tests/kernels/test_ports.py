@@ -7,8 +7,10 @@ import sys
 import pytest
 
 import fused_ce
+from builder import libraries
 from builder.libraries import build_cpu
 from builder.toolchain import Torch, find_torch
+from fused_ce._kernels import sources
 
 from ..support.commands import FUSED_CE, ROOT, succeed
 
@@ -46,3 +48,12 @@ def test_aarch64_under_qemu(site, monkeypatch):
     report = succeed(*check, cwd=site, PYTHONPATH=root / "site", OMP_NUM_THREADS=2)
     assert "cpu on the CPU with baseline and 2 threads" in report
     assert re.search(r"cpu +ok in \d\d+ cases", report)
+
+
+def test_apples_linker_takes_the_name_of_the_source(tmp_path, monkeypatch):
+    """With LLVM's linker for Mach-O. Without Apple's headers, the library has to be empty."""
+    monkeypatch.setenv("CXX", "clang++ --target=arm64-apple-macos13 -fuse-ld=lld -nostdlib")
+    library, flag = tmp_path / "library", libraries._soname("cpu")
+    version = "-Wl,-platform_version,macos,13,13"
+    succeed(*libraries.cxx(), "-shared", "-xc++", "/dev/null", version, flag, "-o", library)
+    assert sources.soname(ROOT / "csrc", "cpu").encode() in library.read_bytes()

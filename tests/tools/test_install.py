@@ -119,7 +119,7 @@ def test_the_wheel_serves_this_torch(tmp_path):
     wheels = list(ROOT.glob("dist/*.whl"))
     if not wheels:
         pytest.skip("`make wheel` has not been run")
-    assert re.fullmatch(r"fused_ce-[\d.]+-cp310-abi3-manylinux.*\.whl", wheels[0].name)
+    assert re.fullmatch(r"fused_ce-[\d.]+-py3-none-manylinux.*\.whl", wheels[0].name)
     there = installed(*wheels, tmp_path)
     assert [path.name for path in sorted(there["PYTHONPATH"].rglob("*.so*"))] == [
         "_cpu.abi3.so",
