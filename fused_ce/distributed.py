@@ -85,7 +85,7 @@ def _agreed(shard: _Shard, *more_terms: int) -> _Shard:
     terms = [*input.shape, *target.shape, chunking.chunk_size, chunking.dtype.itemsize]
     terms += [int(chunking.float32_logits), int(wanted.hidden), *more_terms]
     target = exchange.compare_ranks(
-        options, target.long().contiguous(), len(weight), terms, chunking.backend, chunking.group
+        options, target.long().contiguous(), len(weight), terms, chunking.group
     )
     return replace(shard, target=target)
 

@@ -153,7 +153,7 @@ def vocab_parallel_token_stats(
         plan = look_up(_plan, options, describe(real), axis, "none", dtype, shard, False)
     terms = [len(shape), *target.shape, input.dtype.itemsize]
     target = target.long().contiguous()
-    target = exchange.compare_ranks(options, target, columns, terms, plan.backend, name)
+    target = exchange.compare_ranks(options, target, columns, terms, name)
     own = _shard_stats(real, target, plan) if real.numel() else _no_stats(real, target, plan)
     return TokenStats(*merge_token_stats(own, target, columns, options, name))
 

@@ -159,12 +159,12 @@ def sharded_forward(
 
 
 def _compare_ranks(
-    options: Options, target: Tensor, columns: int, terms: list[int], backend: str, group: str
+    options: Options, target: Tensor, columns: int, terms: list[int], group: str
 ) -> Tensor:
     nothing = target.new_empty(0, dtype=torch.float32)
     with failing_together(group, nothing, 0):
         check_targets(target, options.ignore_index, options.total_classes)
-        header = _header(options, columns, backend, terms)
+        header = _header(options, columns, terms)
         message = operators.pack("torch", stats=nothing, target=target, header=header)
     messages = gather(group, message)
     if policy_for(target.device).asynchronous:
@@ -176,8 +176,8 @@ def _compare_ranks(
 
 # Fails on every rank unless all agree, on `terms` too. Work that needs the returned target waits.
 compare_ranks = Operator(
-    "compare_ranks(str options, Tensor target, SymInt columns, SymInt[] terms, str backend, "
-    "str group) -> Tensor",
+    "compare_ranks(str options, Tensor target, SymInt columns, SymInt[] terms, str group)"
+    " -> Tensor",
     run=_compare_ranks,
     fake=lambda options, target, *rest: torch.empty_like(target),
 )
