@@ -65,6 +65,8 @@ def steps(out: Path, fused_ce: tuple[str, ...], backend: str, shrink: int) -> li
         Step("status", 15, [*fused_ce]),
         Step("parity", 40, [*check, "--skip=sharded"]),
         Step("headline", 40, [*bench, "--suite=headline"]),
+        Step("tests", 120, [*pytest, "-k", "not triton"]),
+        Step("linear", 180, [*bench, "--suite=linear"]),
         *(
             Step(tool, 40, [*sanitizer, f"--tool={tool}", *sanitized])
             for tool in ("memcheck", "racecheck", "synccheck")
@@ -72,8 +74,7 @@ def steps(out: Path, fused_ce: tuple[str, ...], backend: str, shrink: int) -> li
         Step("tune", 100, tune),
         Step("nccl", 20, [*check, "--match=sharded"]),
         Step("triton", 100, [*fused_ce, "check", "--backend=triton"]),
-        Step("tests", 120, [*pytest, "-k", "not triton"]),
-        *(Step(suite, 180, [*bench, f"--suite={suite}"]) for suite in USUAL_SUITES),
+        *(Step(s, 180, [*bench, f"--suite={s}"]) for s in USUAL_SUITES if s != "linear"),
         Step("triton-tests", 180, [*pytest, "-k", _TRITON_TESTS]),
     ]
 

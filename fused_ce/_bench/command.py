@@ -1,4 +1,7 @@
-"""Times the fused losses against torch and its peers, and writes a table, JSON and plots."""
+"""Times the fused losses against torch and its peers, and writes a table, JSON and plots.
+
+A whole run takes about 20 minutes on two CPU cores; `--suite quick` takes seconds.
+"""
 
 import argparse
 import contextlib

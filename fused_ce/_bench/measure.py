@@ -158,9 +158,7 @@ def _timer(action: Action, case: Case, machine: Machine, weighed: float = 0) -> 
         return _Timer(action, _BURST_CALLS, 1, [])
     if weighed > _ONE_SAMPLE_SECONDS:
         return _Timer(action, 1, 0, [weighed])
-    if not case.bound_by_memory:
-        return _Timer(action, 1, 3, [])
-    if (once := seconds(action, 1, machine.device)) > _SLOW_SECONDS:
+    if (once := weighed or seconds(action, 1, machine.device)) > _SLOW_SECONDS:
         return _Timer(action, 1, 3, [])
     once = min(once, seconds(action, 1, machine.device))
     return _Timer(action, min(int(_SAMPLE_SECONDS / once) + 1, 500), 1, [])

@@ -18,7 +18,9 @@ class Backend(NamedTuple):
 
     def why_missing(self) -> str | None:
         """Asking also loads the backend's library, and its saved launch table."""
-        return why_missing(self.name, self.device)
+        cause = why_missing(self.name, self.device)
+        wants_a_gpu = self.name in ("cuda", "triton") and self.device == CPU
+        return "torch sees no GPU." if cause and wants_a_gpu else cause
 
     def launch_tables(self) -> tuning.Loaded | None:
         return tuning.load(self.name, self.device) if tuning.has_table(self.name) else None

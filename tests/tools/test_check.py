@@ -28,16 +28,26 @@ def test_it_needs_nothing_but_torch(tmp_path):
     path = {"PYTHONPATH": fused_ce.__path__[0] + "/.."}
     report = succeed(sys.executable, "-c", WITH_TORCH_ALONE, cwd=tmp_path, **path)
     verdicts = r"\ncpu +ok in \d\d+ cases on cpu\ntorch +ok in \d\d+ cases on cpu\n"
-    assert re.search(rf"torch on the CPU\n{verdicts}$", report)
+    assert re.search(rf"torch on the CPU\n(  .*\n)+{verdicts}$", report)
 
 
-def test_progress_goes_only_to_a_terminal(monkeypatch, capsys):
-    for terminal in (False, True):
-        monkeypatch.setattr(sys.stdout, "isatty", lambda answer=terminal: answer)
-        assert main(["check", "--backend=cpu", "--match=plain, odd rows"]) == 0
-        report = capsys.readouterr().out
-        assert ("[2/3] plain, odd rows, bfloat16\r" in report) == ("\033" in report) == terminal
-        assert report.endswith("\ncpu     ok in 3 cases on cpu\n")
+def test_progress_reaches_a_pipe_in_ten_lines(capsys):
+    assert main(["check", "--backend=cpu", "--match=plain, "]) == 0
+    report = capsys.readouterr().out
+    assert re.findall(r"^  \[(\d+)/45\] plain", report, re.M) == list(map(str, range(1, 45, 5)))
+    assert report.endswith("\ncpu     ok in 45 cases on cpu\n")
+
+
+def test_without_a_store_for_one_rank_it_skips_the_sharded_cases(monkeypatch, capsys):
+    monkeypatch.delattr(torch.distributed, "HashStore")  # as on Windows
+    assert main(["check", "--backend=cpu", "--quick", "--match=linear"]) == 0
+    assert not any(case.loss.sharded for case in cases.plan(Backend("cpu", CPU), quick=False))
+
+
+def test_the_benchmarks_help_says_how_long_it_takes(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["bench", "--help"])
+    assert "20 minutes" in " ".join(capsys.readouterr().out.split())
 
 
 def test_the_version(capsys):
@@ -167,6 +177,7 @@ def test_a_backend_that_raises_fails_and_is_soon_given_up(monkeypatch, capsys):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a backend that is missing")
 def test_nothing_checked_is_no_pass(capsys):
     assert main(["check", "--backend=cuda"]) == 1
+    assert "torch sees no GPU" in capsys.readouterr().out
     for flags, words in (("--match=nothing", "no case"), ("--backend=gpu", "no backend 'gpu'")):
         with pytest.raises(SystemExit, match="2"):
             main(["check", flags])

@@ -33,9 +33,12 @@ def test_it_goes_on_after_a_failure_or_a_hang_and_names_what_it_puts_off(tmp_pat
     )
 
 
-def test_parity_and_the_headline_come_before_the_rest(tmp_path):
-    names = [step.name for step in gpu_check.steps(tmp_path, FUSED_CE, "cuda", 1)]
-    assert names[:8] == "build status parity headline memcheck racecheck synccheck tune".split()  # noqa: SIM905
+def test_the_most_valuable_steps_fit_a_first_run(tmp_path):
+    plan = gpu_check.steps(tmp_path, FUSED_CE, "cuda", 1)
+    names = [step.name for step in plan]
+    assert names[:6] == ["build", "status", "parity", "headline", "tests", "linear"]
+    assert sum(step.guess for step in plan[:6]) < 570
+    assert len(set(names)) == len(names)
 
 
 def test_without_a_gpu_it_does_not_pass(tmp_path):

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import itertools
-import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -37,22 +36,14 @@ def _one_rank(device: torch.device) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def _progress(text: str) -> None:
-    """Each line takes the place of the last, which only a terminal can do."""
-    if sys.stdout.isatty():
-        print(f"\r\033[K{text}", end="", flush=True)
-
-
 def _failures(backend: Backend, cases: list[Case]) -> Iterator[str]:
+    tenth = -(-len(cases) // 10)
     for sharded, group in itertools.groupby(enumerate(cases, 1), lambda c: c[1].loss.sharded):
         with _one_rank(backend.device) if sharded else contextlib.nullcontext():
             for number, case in group:
-                _progress(f"  [{number}/{len(cases)}] {case.name}")
-                try:
-                    cause = mismatch(case, backend.device)
-                finally:
-                    _progress("")
-                if cause:
+                if (number - 1) % tenth == 0:
+                    print(f"  [{number}/{len(cases)}] {case.name}", flush=True)
+                if cause := mismatch(case, backend.device):
                     yield f"{case.name}: {cause}"
 
 

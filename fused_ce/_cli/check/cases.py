@@ -10,7 +10,13 @@ from ..backends import Backend
 from . import confident, losses
 from .inputs import Layout, layouts
 
-_HEAD_LAYOUTS = [Layout("odd vocabulary", (61, 1003)), Layout("aligned vocabulary", (64, 4096))]
+# Between them, they take each plan of the linear losses, and each form of GEMM.
+_HEAD_LAYOUTS = [
+    Layout("odd vocabulary", (61, 1003), chunk_size=24),
+    Layout("aligned vocabulary", (64, 4096), chunk_size=24),
+    Layout("few rows", (24, 2051), features=64),
+    Layout("many rows", (300, 2051), features=64),
+]
 
 
 class Case(NamedTuple):
@@ -74,7 +80,9 @@ def _launches(backend: Backend, quick: bool, few_rows: bool) -> list[Case]:
 def plan(backend: Backend, quick: bool, few_rows: bool = False) -> list[Case]:
     """The sharded losses come last, since they need a process group."""
     from_logits = layouts(_multiprocessors(backend.device), few_rows)
-    sharded = (losses.SHARDED + confident.SHARDED) * torch.distributed.is_available()
+    sharded = losses.SHARDED + confident.SHARDED
+    if not hasattr(torch.distributed, "HashStore"):  # as on Windows
+        sharded = []
     return [
         *_combine(losses.FROM_LOGITS + confident.FROM_LOGITS, from_logits, quick),
         *_launches(backend, quick, few_rows),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .inputs import Inputs
-from .losses import CHUNK, FP32, Api, Call, Loss, one_shard
+from .losses import FP32, Api, Call, Loss, one_shard
 
 
 def _rows(i: Inputs) -> tuple[Tensor, Tensor]:
@@ -45,13 +45,15 @@ def _linear(api: Api, i: Inputs, sharded: bool = False, reduction: str = "mean")
     loss = api.linear_cross_entropy
     if sharded:
         loss = one_shard(api.distributed.vocab_parallel_linear_cross_entropy, i)
-    return loss(*inputs, linear_bias=bias, reduction=reduction, chunk_size=CHUNK, out_dtype=FP32)
+    return loss(
+        *inputs, linear_bias=bias, reduction=reduction, chunk_size=i.chunk_size, out_dtype=FP32
+    )
 
 
 def _linear_log_prob(api: Api, i: Inputs, frozen: bool = False, several: bool = False) -> Tensor:
     (*head, target), bias = i.confident_head(frozen)
     target = _and_an_ignored_one(target) if several else target
-    return api.linear_token_stats(*head, target, linear_bias=bias, chunk_size=CHUNK).log_prob
+    return api.linear_token_stats(*head, target, linear_bias=bias, chunk_size=i.chunk_size).log_prob
 
 
 def _sharded(api: Api, i: Inputs) -> Tensor:

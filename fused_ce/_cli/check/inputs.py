@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_FEATURES = 16
 _LONGEST_LEAD = 50  # nats; the loss is then 2e-22
 
 
@@ -16,6 +15,8 @@ class Layout(NamedTuple):
     stored: tuple[int, ...]
     view: Callable[[Tensor], Tensor] = lambda stored: stored
     dim: int = -1
+    features: int = 16  # this and the next are for losses from hidden states
+    chunk_size: int | None = None
 
 
 def layouts(multiprocessors: int, few_rows: bool = False) -> list[Layout]:
@@ -49,7 +50,7 @@ class Inputs:
         self.layout, self.dtype, self.device, self.wide = layout, dtype, device, wide
         self.generator = torch.Generator(device).manual_seed(0)
         self.leaves: list[Tensor] = []
-        self.dim = layout.dim
+        self.dim, self.features, self.chunk_size = layout.dim, layout.features, layout.chunk_size
         shape = layout.view(torch.empty(layout.stored, device="meta")).movedim(self.dim, -1).shape
         self.positions, self.classes = shape[:-1], shape[-1]
         self.count = math.prod(self.positions)
@@ -101,8 +102,8 @@ class Inputs:
 
     def head(self, requires_grad: bool = True, frozen: bool = False) -> tuple[Tensor, Tensor]:
         """Hidden states and a weight, on a grid so coarse that every dtype holds the logits."""
-        hidden = self._stored(self._integers(-2, 3, *self.positions, _FEATURES))
-        weight = self._stored(self._integers(-3, 4, self.classes, _FEATURES) / 4)
+        hidden = self._stored(self._integers(-2, 3, *self.positions, self.features))
+        weight = self._stored(self._integers(-3, 4, self.classes, self.features) / 4)
         if not requires_grad:
             return hidden, weight
         return self._leaf(hidden), weight if frozen else self._leaf(weight)

@@ -14,7 +14,6 @@ Api = ModuleType | SimpleNamespace
 Outputs = Tensor | tuple[Tensor, ...]
 Call = Callable[[Api, Inputs], Outputs]
 FP32 = torch.float32
-CHUNK = 24
 
 
 class Loss(NamedTuple):
@@ -69,7 +68,7 @@ def _divergence(beta: float, teacher_requires_grad: bool) -> Call:
 
 def _linear(api: Api, i: Inputs, **options: object) -> Tensor:
     inputs = *i.head(), i.target()
-    return api.linear_cross_entropy(*inputs, chunk_size=CHUNK, out_dtype=FP32, **options)
+    return api.linear_cross_entropy(*inputs, chunk_size=i.chunk_size, out_dtype=FP32, **options)
 
 
 def _linear_divergence(beta: float, **options: object) -> Call:
@@ -78,13 +77,13 @@ def _linear_divergence(beta: float, **options: object) -> Call:
         *i.head(requires_grad=False),
         beta=beta,
         mask=i.mask(),
-        chunk_size=CHUNK,
+        chunk_size=i.chunk_size,
         **options,
     )
 
 
 def _linear_with_stats(api: Api, i: Inputs) -> Outputs:
-    options = {"chunk_size": CHUNK, "out_dtype": FP32, "return_stats": True}
+    options = {"chunk_size": i.chunk_size, "out_dtype": FP32, "return_stats": True}
     loss, stats = api.linear_cross_entropy(*i.head(), i.target(), **options)
     return loss, *stats
 
@@ -100,7 +99,7 @@ def _sharded(api: Api, i: Inputs) -> Tensor:
 
 def _sharded_linear(api: Api, i: Inputs) -> Tensor:
     loss = one_shard(api.distributed.vocab_parallel_linear_cross_entropy, i)
-    return loss(*i.head(), i.target(), chunk_size=CHUNK, out_dtype=FP32)
+    return loss(*i.head(), i.target(), chunk_size=i.chunk_size, out_dtype=FP32)
 
 
 def _sharded_stats(api: Api, i: Inputs, several: tuple[int, ...] = ()) -> Outputs:
@@ -110,7 +109,7 @@ def _sharded_stats(api: Api, i: Inputs, several: tuple[int, ...] = ()) -> Output
 
 def _sharded_linear_stats(api: Api, i: Inputs, several: tuple[int, ...] = ()) -> Outputs:
     stats = one_shard(api.distributed.vocab_parallel_linear_token_stats, i)
-    return stats(*i.head(), i.target(*several), chunk_size=CHUNK)
+    return stats(*i.head(), i.target(*several), chunk_size=i.chunk_size)
 
 
 _BETAS = {"KL": 0.0, "reverse KL": 1.0, "Jensen-Shannon": 0.3}
@@ -182,13 +181,15 @@ FROM_HIDDEN_STATES = [
         ),
         "linear with return_stats": _linear_with_stats,
         "linear_token_stats": lambda api, i: api.linear_token_stats(
-            *i.head(), i.target(), chunk_size=CHUNK
+            *i.head(), i.target(), chunk_size=i.chunk_size
         ),
         "linear K targets at a temperature": lambda api, i: api.linear_token_stats(
-            *i.head(), i.target(3), temperature=0.7, chunk_size=CHUNK
+            *i.head(), i.target(3), temperature=0.7, chunk_size=i.chunk_size
         ),
         "linear_token_stats with a frozen head": lambda api, i: (
-            api.linear_token_stats(*i.head(frozen=True), i.target(), chunk_size=CHUNK).log_prob
+            api.linear_token_stats(
+                *i.head(frozen=True), i.target(), chunk_size=i.chunk_size
+            ).log_prob
         ),
         **{f"linear {name}": _linear_divergence(beta) for name, beta in _BETAS.items()},
         "linear capped KL": _linear_divergence(0.0, softcap=5.0, target_softcap=8.0),
