@@ -249,7 +249,10 @@ struct Row {
                                 WriteOthers write_others) const {
     const int column = coeffs.column[0];
     const bool here = !kHasTeacher<K> && column >= begin && column < end;
-    const Vec g = here ? gradient_of<K>(p, coeffs, element(column, 1), coeffs.column) : Vec{};
+    // Not the target's column in every lane: for AVX-512, GCC 12 miscompiles a select whose
+    // condition it knows to be true.
+    const IntVec columns = lane_numbers() + column;
+    const Vec g = here ? gradient_of<K>(p, coeffs, element(column, 1), columns) : Vec{};
     write_others();
     if (here) store(out + column, g, 1);
   }
