@@ -91,9 +91,12 @@ def is_batched(tensor: Tensor) -> bool:
 
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Fails without making the host wait, where torch can."""
-    if _assert_async is not None:
-        _assert_async(condition, message)
-    elif not condition:
+    try:
+        if _assert_async is not None:
+            return _assert_async(condition, message)
+    except NotImplementedError:  # MPS before torch 2.13
+        pass
+    if not condition:
         raise RuntimeError(message)
 
 

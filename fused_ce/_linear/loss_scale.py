@@ -9,6 +9,7 @@ from .._kernels.arguments import CROSS_ENTROPY, TOKEN_STATS, Options
 from .arguments import LinearInputs, Upstream, kept_positions
 
 _LARGEST = 2.0**15  # of float16's powers of two
+_EXPONENT_BITS = 0x7F800000  # of a float32. MPS has no frexp.
 # Bounds on a logit's gradient, for an upstream gradient of 1.
 _OF_ENTROPY, _OF_JENSEN_SHANNON = 8.0, 2.0
 # Reverse KL's has no useful one: this allows the two sides to differ by thousands of nats.
@@ -36,7 +37,7 @@ class LossScale(NamedTuple):
 def _power_of_two_above(sizes: Tensor) -> Tensor:
     """A row that is not finite stays so, and must not disturb the others."""
     sizes = sizes.nan_to_num(0, 0).clamp_(2.0**-50, 2.0**50)
-    return sizes / torch.frexp(sizes).mantissa
+    return 2 * (sizes.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
 
 
 def _gradient_bound(inputs: LinearInputs, upstream: Upstream, options: Options) -> Tensor:
