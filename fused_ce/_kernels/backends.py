@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -63,9 +64,13 @@ def _probe_triton(device: torch.device) -> str | None:
     if device.type not in ("cpu", "cuda"):
         return _not_for(device)
     try:
-        return _triton().why_not(device)
+        interpreted = _triton().INTERPRETED
     except ImportError as error:
-        return f"Triton does not import ({error}). Install it with `pip install triton`."
+        wheel = "triton-windows" if sys.platform == "win32" else "triton"
+        return f"Triton does not import ({error}). Install it with `pip install {wheel}`."
+    if device.type == "cpu" and not interpreted:
+        return "it takes CPU tensors only if TRITON_INTERPRET=1 is set before its first use."
+    return None
 
 
 register("cpu", _probe_cpu, preferred_on=("cpu",), least_two_pass_bytes=4 << 20)

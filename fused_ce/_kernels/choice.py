@@ -12,8 +12,12 @@ import torch
 from torch.compiler import is_compiling
 
 from .. import _compat
+from . import self_check
 from .arguments import KERNEL_DTYPES
 from .backends import BACKENDS
+
+# The reason for a choice that holds for one call only.
+FIRST_USE_IN_CAPTURE = "the first use came while a graph was being captured"
 
 
 class Explanation(NamedTuple):
@@ -38,7 +42,10 @@ _forced_by_environment = _compat.environment_reader("FUSED_CE_BACKEND")
 @functools.cache
 def why_missing(name: str, device: torch.device) -> str | None:
     """None if the backend can run on this device, else the cause and the cure."""
-    return BACKENDS[name].probe(device)
+    backend = BACKENDS[name]
+    if (cause := backend.probe(device)) or not backend.has_kernels:
+        return cause
+    return self_check.why_wrong(name, backend.operators, device)
 
 
 def _check_name(name: str) -> None:
@@ -87,7 +94,11 @@ def _search(device: torch.device) -> tuple[str, str]:
 @_compat.constant_under_dynamo
 def _available(forced: str | None, device: torch.device) -> tuple[str, str]:
     if not forced:
-        return _search(device)
+        try:
+            return _search(device)
+        except self_check.Capturing as cause:
+            warnings.warn(f"fused_ce is using its torch backend, as {cause}", stacklevel=2)
+            return "torch", FIRST_USE_IN_CAPTURE
     _check_name(forced)
     if cause := why_missing(forced, device):
         raise RuntimeError(f"fused_ce: the {forced} backend is forced, but {cause}")

@@ -19,9 +19,15 @@ from .._compat import has_saved_tensor_hooks
 from .._device import policy_for
 from .._kernels.arguments import REDUCTIONS, Options, dtype_code, statistics_dtype
 from .._kernels.backends import BACKENDS
-from .._kernels.choice import choose_given, forced_backend, why_missing, why_no_kernel_takes
+from .._kernels.choice import (
+    FIRST_USE_IN_CAPTURE,
+    choose_given,
+    forced_backend,
+    why_no_kernel_takes,
+)
 from .._kernels.library import encode
 from .._kernels.schemas import Operators
+from .._kernels.self_check import Capturing
 from .._layout import folded_shape, without
 
 # Beyond these, the kernels gain more from flat positions than the view costs.
@@ -101,7 +107,10 @@ def spec_of(described: Any) -> Spec | None:
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _known_plan(planner: Callable[..., Plan], mode: tuple[Any, ...], *described: Any) -> Plan:
-    return planner(Mode(*mode), *described)
+    plan = planner(Mode(*mode), *described)
+    if plan.reason == FIRST_USE_IN_CAPTURE:
+        raise Capturing
+    return plan
 
 
 forget_plans = _known_plan.cache_clear  # after a change to a backend's record or a device's policy
@@ -130,7 +139,7 @@ def look_up(planner: Callable[..., Plan], *described: Any) -> Plan:
     if not compiling:
         try:
             return _known_plan(planner, mode, *described)
-        except TypeError:  # an argument has no hash, or the planner will say what is wrong with it
+        except (TypeError, Capturing):  # no hash, a plan for one call, or the planner's own error
             pass
     return planner(Mode(*mode), *described)
 
@@ -150,17 +159,20 @@ def _fallback_reason(
     return mode.transform
 
 
+def _lacks_kernels(device: torch.device) -> bool:
+    return all(b.probe(device) for b in BACKENDS.values() if device.type in b.preferred_on)
+
+
 def _too_small_for_blocks(logits: Spec, axis: int) -> bool:
-    """torch's softmax loses small terms from a long float32 sum, so those stay in blocks.
+    """A CPU's softmax loses small terms from a long float32 sum, so those stay in blocks.
 
     Forcing a backend never changes the answer, so a checkpoint's replay saves the same tensors.
     """
-    if math.prod(logits.shape) > policy_for(logits.device).few_elements:
+    policy = policy_for(logits.device)
+    if math.prod(logits.shape) > policy.few_elements:
         return False
-    if logits.dtype == torch.float64:
-        return True
-    kernels = [b.name for b in BACKENDS.values() if logits.device.type in b.preferred_on]
-    return logits.shape[axis] <= 16 and all(why_missing(name, logits.device) for name in kernels)
+    is_accurate = policy.asynchronous or logits.shape[axis] <= 16
+    return logits.dtype == torch.float64 or (is_accurate and _lacks_kernels(logits.device))
 
 
 def _is_contiguous(spec: Spec | None, dtype: torch.dtype) -> bool:

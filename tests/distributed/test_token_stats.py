@@ -288,3 +288,18 @@ def test_dtensors(ranks, classes):
 def test_a_sharded_form_takes_every_keyword(name):
     sharded, whole = getattr(distributed, name), getattr(fused_ce, name[len("vocab_parallel_") :])
     assert set(inspect.signature(whole).parameters) <= set(inspect.signature(sharded).parameters)
+
+
+def on_different_backends():
+    size, _, mine, where = my_share("even")
+    hidden, weight, (target, _) = torch.randn(2, 5, 8), torch.randn(size, 8), targets(size)
+    with fused_ce.use_backend("cpu" if dist.get_rank() else "torch"):
+        from_logits = vocab_parallel_token_stats(hidden @ weight[mine].T, target, **where)
+        from_states = vocab_parallel_linear_token_stats(hidden, weight[mine], target, **where)
+    expected = _oracle.linear_token_stats(wide(hidden), wide(weight), target)
+    for found in (from_logits, from_states):
+        assert_loss(found.log_prob, expected.log_prob)
+
+
+def test_one_rank_may_have_fallen_back(ranks):
+    ranks(on_different_backends)

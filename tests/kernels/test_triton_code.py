@@ -85,13 +85,9 @@ def test_a_soft_cap_adds_at_most_13_instructions_to_each_pass():
 
 
 def test_the_assertions_are_compiled_in():
+    """So the self-check meets them too: on ROCm without PCIe atomics, only those kernels fail."""
     assert all(kernel.asserts for kernel in row_kernels("odd") if kernel.name != "gradient")
     assert compiled("sm_90")["exchange"][1].asserts
-
-
-def test_the_probe_runs_an_assertion_as_the_losses_do():
-    """On ROCm without PCIe atomics, only a kernel that has one fails to launch."""
-    assert any(kernel.asserts for kernel in compiled("sm_90")["probe"])
 
 
 @pytest.mark.parametrize("name", ["odd", "padded", "token", "Jensen-Shannon"])

@@ -203,11 +203,11 @@ def test_a_number_that_changes_between_steps(device, name):
 
 
 def test_logits_that_inductor_pads_are_not_copied(monkeypatch, tmp_path):
-    """On a GPU it pads an odd head's GEMM. Here its check of the device is lifted."""
+    """On a GPU it pads an odd head's GEMM. Here its checks of the device are lifted."""
     from torch._inductor.fx_passes import pad_mm
 
-    monkeypatch.setattr(pad_mm, "check_device", lambda a, b: True)
-    monkeypatch.setattr("torch._inductor.fx_passes.pad_mm.has_triton", lambda: True, raising=False)
+    for check in ("check_device", "has_triton", "has_triton_for_device", "_pad_pass_measured"):
+        monkeypatch.setattr(pad_mm, check, lambda *arguments: True, raising=False)
     profile, trace = torch.profiler.profile(record_shapes=True), tmp_path / "trace.json"
 
     def f(x, weight, target):

@@ -57,6 +57,7 @@ def test_a_full_gpu_does_not_lose_the_backend(monkeypatch):
     loading = mock.Mock(side_effect=[RuntimeError("fused_ce: out of memory"), None])
     monkeypatch.setattr(torch.ops.fused_ce, "cuda_require_code", loading)
     monkeypatch.setattr(native.tuning, "load", mock.Mock())
+    monkeypatch.setattr(choice.self_check, "why_wrong", mock.Mock(return_value=None))
     with pytest.raises(torch.OutOfMemoryError):
         choice.why_missing("cuda", torch.device("cuda", 99))
     assert choice.why_missing("cuda", torch.device("cuda", 99)) is None

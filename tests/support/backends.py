@@ -17,6 +17,7 @@ import fused_ce
 from fused_ce import _device
 from fused_ce._kernels import native
 from fused_ce._kernels.backends import BACKENDS
+from fused_ce._kernels.choice import why_missing
 from fused_ce._logits import route
 
 from . import cuda_host, triton_interpreter
@@ -47,7 +48,7 @@ def always_in_blocks():
 
 def without_kernels():
     """As where no library was built, the only case in which float32 logits are taken whole."""
-    return mock.patch.object(route, "why_missing", lambda name, device: "not built")
+    return mock.patch.object(route, "_lacks_kernels", lambda device: True)
 
 
 def params(names):
@@ -116,8 +117,8 @@ def forced(variant):
             )
         if variant == "triton-interpreted":
             stack.enter_context(triton_interpreter.adjusted())
-        if name == "cuda":
-            assert native.load("cuda") is None
+        # Before the calls are counted, since it checks itself.
+        assert why_missing(name, torch.empty(0, device=backend.device).device) is None
         routing = without_kernels() if variant == "torch-whole" else always_in_blocks()
         stack.enter_context(rerouted(routing, *backend.counting()))
         stack.enter_context(route.two_pass_at_any_size())

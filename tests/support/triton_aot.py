@@ -15,7 +15,6 @@ from unittest import mock
 
 import torch
 import triton
-from torch._subclasses import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
 from fused_ce._kernels import operators
@@ -70,13 +69,6 @@ def exchange(ranks):
     operators.merge(*call, messages=torch.stack(messages))
 
 
-def probe():
-    """Once on real memory, which launches, and once on fake, which must not."""
-    assert backend.why_not(torch.device("meta")) is None
-    with FakeTensorMode():
-        assert backend.why_not(torch.device("meta")) is None
-
-
 ALL, FLOAT, HALF = "forward backward two-pass", torch.float32, torch.float16
 ODD, KL = (8, 50257), {"task": DIVERGENCE}
 EXTRAS = {"label_smoothing": 0.1, "softcap": 30.0, "z_loss": 0.1, "weighted": True}
@@ -109,7 +101,6 @@ CALLS = {
     "ten": lambda: step(logits(640, 10, dtype=FLOAT)),
     "one": lambda: step(logits(1, 1), task=TOKEN_STATS, ignore_index=2**40),
     "exchange": lambda: exchange(ranks=3),
-    "probe": probe,
 }
 
 

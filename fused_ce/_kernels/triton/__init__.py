@@ -12,7 +12,6 @@ from ..arguments import (
     Options,
     Results,
     Upstream,
-    allocate_results,
     with_roles_swapped,
 )
 from ..checks import assert_ranks_agree, check_targets
@@ -35,24 +34,6 @@ _SERIAL_BLOCK, _SERIAL_WARPS = 4096, 16  # of a program that loops over all posi
 _RANKS_TILING = Tiling(positions=128, lanes=1, vector=1, warps=4)
 
 
-def why_not(device: torch.device) -> str | None:
-    if device.type == "cpu":
-        cure = "it takes CPU tensors only if TRITON_INTERPRET=1 is set before its first use."
-        return None if INTERPRETED else cure
-    try:
-        # A real loss. Triton builds its launcher at run time, which needs a C compiler and a
-        # recent GPU, and on ROCm the assertion on targets needs PCIe atomics.
-        logits = torch.zeros(1, 2, dtype=torch.float32, device=device)
-        if type(logits) is Tensor:  # a fake tensor has no memory to launch on
-            inputs, options = Inputs(logits, logits.new_zeros(1, dtype=torch.int64)), Options()
-            forward(inputs, options, allocate_results(logits, 1, options.task, "mean", None), None)
-    except torch.OutOfMemoryError:
-        raise  # it may pass, and an answer is kept for good
-    except Exception as error:
-        return f"Triton cannot run a kernel here ({error}). Check its requirements."
-    return None
-
-
 def _on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
 
@@ -61,7 +42,7 @@ def _launch(
     kernel: triton.JITFunction, grid: tuple[int, ...], *arguments: object, **options: object
 ) -> None:
     # The debug flag would otherwise add an overflow check to every integer operation.
-    kernel[grid](*arguments, sanitize_overflow=False, **options)
+    kernel[grid](*arguments, sanitize_overflow=False, enable_fp_fusion=True, **options)
 
 
 def _sum_totals(p: Problem, out: Results | None) -> None:

@@ -1,5 +1,6 @@
 """Builds the CUDA kernels' own source for the host, and adds it as the backend "cuda_host"."""
 
+import contextlib
 import functools
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from builder.toolchain import ROOT, Torch
 from fused_ce._kernels import backends
 
 HERE = Path(__file__).parent.relative_to(ROOT)
+FAULTS = ["shuffle", "exp", "store", "float16 rounding", "slices", "shared memory", "launch"]
 
 
 def build():
@@ -35,3 +37,12 @@ def load():
     library = build()
     backends.register("cuda_host", lambda device: None)
     torch.ops.load_library(str(library))
+
+
+@contextlib.contextmanager
+def planted(fault):
+    torch.ops.fused_ce.cuda_host_plant(1 + FAULTS.index(fault))
+    try:
+        yield
+    finally:
+        torch.ops.fused_ce.cuda_host_plant(0)

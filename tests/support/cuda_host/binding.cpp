@@ -17,6 +17,8 @@ void configure(int64_t multiprocessors, bool reversed) {
   host::machine.reversed = reversed;
 }
 
+void plant(int64_t fault) { host::machine.planted = host::Planted(fault); }
+
 // Since the last call.
 int64_t vector_accesses() { return std::exchange(host::machine.vector_accesses, 0); }
 int64_t launches() { return std::exchange(host::machine.launches, 0); }
@@ -28,6 +30,8 @@ STABLE_TORCH_LIBRARY_IMPL(fused_ce_cuda_host, CPU, m) { register_operators<Backe
 STABLE_TORCH_LIBRARY_FRAGMENT(fused_ce, m) {
   m.def("cuda_host_configure(int multiprocessors, bool reversed) -> ()");
   m.impl("cuda_host_configure", TORCH_BOX(&configure));
+  m.def("cuda_host_plant(int fault) -> ()");
+  m.impl("cuda_host_plant", TORCH_BOX(&plant));
   m.def("cuda_host_vector_accesses() -> int");
   m.impl("cuda_host_vector_accesses", TORCH_BOX(&vector_accesses));
   m.def("cuda_host_launches() -> int");

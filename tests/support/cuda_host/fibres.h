@@ -29,7 +29,11 @@ struct Fibre {
   uint64_t offered[2];  // alternating, so that a lane may run one shuffle ahead
 };
 
+// A fault that a test may plant, in the order of FAULTS in __init__.py.
+enum class Planted { kNone, kShuffle, kExp, kStore, kHalfRounding, kSlices, kSharedMemory, kLaunch };
+
 struct Machine {
+  Planted planted = Planted::kNone;
   int multiprocessors = 1;
   int64_t vector_accesses = 0, launches = 0;
   bool reversed = false;

@@ -29,6 +29,7 @@ namespace fused_ce::cuda {
 namespace {
 
 using host::machine;
+using host::Planted;
 
 inline void expect(bool condition, const char* fault) {
   if (!condition) machine.fault = fault;
@@ -43,6 +44,7 @@ V shuffle_xor(V value, int distance) {
   expect(distance < 32, "a shuffle leaves its warp");
   std::memcpy(&machine.fibres[self].offered[slot], &value, sizeof value);
   sync_warp();
+  if (machine.planted == Planted::kShuffle && distance == 16) return value;
   std::memcpy(&value, &machine.fibres[self ^ distance].offered[slot], sizeof value);
   return value;
 }
@@ -60,7 +62,10 @@ T* aligned(T* address) {
   return address;
 }
 inline uint4 load16(const void* from) { return *static_cast<const uint4*>(aligned(from)); }
-inline void store16(void* to, uint4 value) { *static_cast<uint4*>(aligned(to)) = value; }
+inline void store16(void* to, uint4 value) {
+  if (machine.planted == Planted::kStore) value.w = 0;
+  *static_cast<uint4*>(aligned(to)) = value;
+}
 inline void stream16(void* to, uint4 value) { store16(to, value); }
 inline void prefetch(const void* global) { *static_cast<const volatile char*>(global); }
 
@@ -69,7 +74,10 @@ inline uint32_t funnel_shift(uint32_t low, uint32_t high, int bits) {
 }
 inline float as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t as_bits(float value) { return std::bit_cast<uint32_t>(value); }
-inline float fast_exp2(float x) { return x < -126.f ? 0.f : exp2f(x); }
+inline float fast_exp2(float x) {
+  if (machine.planted == Planted::kExp) x *= 1.0002f;
+  return x < -126.f ? 0.f : exp2f(x);
+}
 inline float fast_reciprocal(float x) { return 1.f / x; }
 inline float half_to_float(uint16_t bits) { return c10::Half(bits, c10::Half::from_bits()); }
 
@@ -77,6 +85,7 @@ inline uint32_t round_pair(BFloat16, float first, float second) {
   return c10::BFloat16(first).x | uint32_t{c10::BFloat16(second).x} << 16;
 }
 inline uint32_t round_pair(Half, float first, float second) {
+  if (machine.planted == Planted::kHalfRounding) std::swap(first, second);
   return c10::Half(first).x | uint32_t{c10::Half(second).x} << 16;
 }
 
@@ -99,7 +108,8 @@ void launch(void (*kernel)(Args...), unsigned blocks, unsigned slices, int threa
   constexpr int kStaticBytes = 3072;  // test_machine_code.py holds the kernels to this
   const int limit = opted_in.count(reinterpret_cast<void*>(kernel)) ? shared_bytes_limit() : 49152;
   if (blocks < 1 || slices < 1 || slices > 65535 || threads > 1024 || threads % 32 ||
-      shared_bytes + kStaticBytes > limit) {
+      shared_bytes + kStaticBytes > limit || machine.planted == Planted::kLaunch ||
+      (machine.planted == Planted::kSharedMemory && shared_bytes > 49152)) {
     throw std::logic_error("invalid launch configuration");
   }
   ++machine.launches;
@@ -110,6 +120,7 @@ void launch(void (*kernel)(Args...), unsigned blocks, unsigned slices, int threa
   for (unsigned i = 0; i < blocks * slices; ++i) {
     const unsigned block = machine.nth(i, blocks * slices);
     blockIdx = {block % blocks, block / blocks};
+    if (machine.planted == Planted::kSlices && blockIdx.y == 1) blockIdx.y = 0;
     shared_memory.assign((shared_bytes + kSharedMargin) / 16, kPoison);
     machine.run_block();
     for (size_t at = shared_bytes / 16; at < shared_memory.size(); ++at) {
