@@ -12,7 +12,7 @@ from .._autograd import differentiate, is_higher_order
 from .._compat import replace
 from .._kernels import reference
 from .._kernels.arguments import TOKEN_STATS, Inputs, Options, statistics_dtype
-from .._logits import several_targets
+from .._logits import targets as several_targets
 from .._parallel import exchange
 from .._saved import guarded, restore, save, saveable
 from . import operators
@@ -35,8 +35,8 @@ from .arguments import (
 )
 from .gradients import from_sums
 from .head import wanted_gradients, whole_logits
-from .losses import dense_upstream
-from .memory import choose_hold
+from .plan import choose_hold
+from .terms import dense_upstream
 
 _TOKEN_STATS = ("log_prob", "entropy", "logsumexp")
 _INPUTS = len(LinearInputs._fields)

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from .._device import in_huge_pages, policy_for
 from .._kernels.arguments import Options, statistics_dtype
-from .._logits import several_targets
+from .._logits import targets as several_targets
 from .._parallel.token_stats import for_backward_of_a_shard
 from . import gemm
 from .arguments import Chunking, Gradients, Held, LinearInputs, Saved, Upstream, kept_positions
 from .loss_scale import LossScale
-from .losses import dense_upstream, own_targets
 from .rows import Rows
+from .terms import dense_upstream, own_targets
 
 
 def host_number(factor: Tensor) -> float | Tensor:

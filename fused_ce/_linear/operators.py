@@ -14,7 +14,7 @@ from .._compat import count_flops_with
 from .._device import is_autocast
 from .._kernels.arguments import Options
 from .._kernels.library import Operator
-from . import chunks
+from . import tiles as chunks
 from .arguments import (
     BackwardCall,
     Chunking,

@@ -25,7 +25,7 @@ from .._options import flat, flat_if_given, on_device
 from .._parallel import exchange
 from .._parallel.token_stats import for_backward_of_a_shard
 from .._saved import guarded, restore, save, saveable
-from . import several_targets
+from . import targets as several_targets
 from .route import Plan
 
 

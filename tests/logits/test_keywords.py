@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import fused_ce
-from fused_ce._linear import losses
+from fused_ce._linear import terms as losses
 from fused_ce._logits.route import two_pass_at_any_size
 from fused_ce.integrations.transformers import causal_lm_loss
 

@@ -15,7 +15,7 @@ from .._kernels.arguments import (
     gain_of,
     statistics_dtype,
 )
-from .._logits import several_targets
+from .._logits import targets as several_targets
 from .._parallel import exchange
 from .._parallel.token_stats import for_backward_of_a_shard, is_in_shard
 from . import gemm

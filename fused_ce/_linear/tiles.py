@@ -8,7 +8,9 @@ from torch import Tensor
 
 from .._device import in_huge_pages, policy_for
 from .._kernels.arguments import TOKEN_STATS, Inputs, Options, statistics_dtype
-from . import gemm, losses, memory
+from . import gemm
+from . import plan as memory
+from . import terms as losses
 from .arguments import (
     BackwardCall,
     Chunking,
