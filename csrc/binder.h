@@ -23,7 +23,7 @@ struct Inputs {
 struct Options {
   int64_t task, ignore_index, class_offset, total_classes;
   double label_smoothing, logit_scale, softcap, z_loss;
-  double beta, one_minus_beta, teacher_scale, teacher_softcap;
+  double beta, one_minus_beta, teacher_scale, teacher_softcap, temperature;
 };
 
 // The options cross the operator boundary as one argument: their bytes, in hexadecimal.

@@ -4,7 +4,9 @@ from . import _pickles, distributed, integrations
 from ._kernels.choice import use_backend
 from ._linear.cross_entropy import linear_cross_entropy
 from ._linear.divergence import linear_kl_div
+from ._linear.ranking import TopK
 from ._linear.token_stats import linear_token_stats
+from ._linear.top_k import linear_top_k
 from ._logits.cross_entropy import cross_entropy, explain
 from ._logits.divergence import kl_div_with_logits
 from ._logits.function import FusedCrossEntropyFunction
@@ -18,6 +20,7 @@ __all__ = [
     "FusedCrossEntropyFunction",
     "LinearCrossEntropyLoss",
     "TokenStats",
+    "TopK",
     "cross_entropy",
     "distributed",
     "explain",
@@ -26,6 +29,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_kl_div",
     "linear_token_stats",
+    "linear_top_k",
     "patch_torch",
     "token_stats",
     "use_backend",

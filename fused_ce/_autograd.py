@@ -27,7 +27,7 @@ def transform_in_progress() -> str | None:
 def needs_plain_torch(*tensors: object) -> str | None:
     """Why a custom autograd function cannot take these tensors now, if it cannot."""
     for tensor in tensors:
-        if type(tensor) not in PLAIN_TYPES and isinstance(tensor, Tensor):
+        if isinstance(tensor, Tensor) and type(tensor) not in PLAIN_TYPES:
             return SUBCLASS_REASON
     return transform_in_progress()
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+_LARGE = 1 << 14  # taken for a size of which nothing is known
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NamedTuple = TypeVar("_NamedTuple", bound=tuple[Any, ...])
 
@@ -304,3 +305,36 @@ def keeping_version(tensor: Tensor) -> Any:
     """A context in which marking the tensor as changed does not count as a change."""
     context = _find("autograd._unsafe_preserve_version_counter")
     return contextlib.nullcontext() if context is None else context(tensor)
+
+
+def in_checkpoint() -> bool:
+    """Whether a non-reentrant checkpoint is running its function, for the first time or again."""
+    hooks = saved_tensor_hooks()
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def size_hint(size: int) -> int:
+    """A likely value of a size that the compiler has made a symbol, with no guard on it."""
+    if not is_compiling():
+        return size
+    from torch.fx.experimental import symbolic_shapes
+
+    if hasattr(symbolic_shapes, "optimization_hint"):
+        return symbolic_shapes.optimization_hint(size, _LARGE)
+    return size if symbolic_shapes.has_static_value(size) else _LARGE
+
+
+def resolved_options(options: Any, *sizes: Any) -> tuple[int, bool]:
+    """For torch's `LinearCrossEntropyOptions`: the rows in its chunks, and whether it sums the
+    weight's gradient in float32. `sizes` are N, H and C, the dtype, the device, and whether the
+    target holds probabilities."""
+    if type(options).__name__ != "LinearCrossEntropyOptions":
+        raise TypeError(
+            f"options must be torch's LinearCrossEntropyOptions, not {type(options).__name__}"
+        )
+    if not hasattr(options, "_adjust"):
+        return options.batch_chunk_size or 1, False
+    known = [max(1, size_hint(size)) for size in sizes[:3]]
+    # An older one takes no word of the target.
+    chosen = options._adjust(*known, *sizes[3 : options._adjust.__code__.co_argcount - 1])
+    return chosen.batch_chunk_size, chosen.acc_policy == "accurate"

@@ -20,6 +20,8 @@ class Policy(NamedTuple):
     asynchronous: bool
     # Every chunk of the linear losses reads the weight and its gradient again, so chunks are large.
     chunk_bytes: int
+    # Of a tile of the linear losses: it should stay in a CPU's cache, and repay a GPU's launches.
+    tile_bytes: int
     # Of a float32 temporary in plain torch operations: it should fit a CPU's cache, and fill a GPU.
     block_elements: int
     # Up to this many logits, the torch backend's many small operations cost more than they save.
@@ -76,6 +78,7 @@ POLICIES = {
     "cpu": Policy(
         asynchronous=False,
         chunk_bytes=256 << 20,
+        tile_bytes=8 << 20,
         block_elements=1 << 19,
         slow_exp=cpu_name().startswith("AMD "),
         least_scratch_bytes=256 << 10,
@@ -85,13 +88,16 @@ POLICIES = {
     "cuda": Policy(
         asynchronous=True,
         chunk_bytes=1 << 30,
+        tile_bytes=128 << 20,
         block_elements=1 << 24,
         gemm_alignment=lambda dtype: 64,
         is_capturing=torch.cuda.is_current_stream_capturing,
         has_mixed_gemm=_cuda_has_mixed_gemm,
     ),
 }
-_OTHER = Policy(asynchronous=True, chunk_bytes=256 << 20, block_elements=1 << 24)
+_OTHER = Policy(
+    asynchronous=True, chunk_bytes=256 << 20, tile_bytes=128 << 20, block_elements=1 << 24
+)
 
 
 def policy_for(device: torch.device) -> Policy:
@@ -111,3 +117,14 @@ def is_autocast(device: torch.device) -> bool:
     # Dynamo in torch 2.11 cannot trace is_autocast_available.
     available = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
     return available and torch.is_autocast_enabled(kind)
+
+
+def product_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """The dtype in which a matrix product would take this tensor, here and now."""
+    if (
+        tensor.dtype != torch.float64
+        and _compat.may_autocast(tensor)
+        and is_autocast(tensor.device)
+    ):
+        return torch.get_autocast_dtype(tensor.device.type)
+    return tensor.dtype

@@ -17,7 +17,7 @@ from ._options import check_expected_grad, check_flag, check_integer, check_redu
 torch.fx.wrap("cross_entropy")
 torch.fx.wrap("linear_cross_entropy")
 
-_DEFAULTS = {**(cross_entropy.__kwdefaults__ or {}), "logits_dtype": None}
+_DEFAULTS = {**(cross_entropy.__kwdefaults__ or {}), "logits_dtype": None, "low_memory": False}
 
 
 def _changed(module: nn.Module) -> list[str]:
@@ -141,6 +141,7 @@ class LinearCrossEntropyLoss(_compat.WeightedLoss):
         z_loss: float = 0.0,
         options: object = None,
         logits_dtype: torch.dtype | None = None,
+        low_memory: bool = False,
     ) -> None:
         if weight is not None and weight.shape != (num_classes,):
             raise RuntimeError(
@@ -152,7 +153,7 @@ class LinearCrossEntropyLoss(_compat.WeightedLoss):
             )
         make_options(logit_scale=logit_scale, softcap=softcap, z_loss=z_loss)
         check_reduction(reduction, denominator, out_dtype)
-        check_chunking(chunk_size, logits_dtype)
+        check_chunking(chunk_size, logits_dtype, low_memory)
         super().__init__(weight, reduction=reduction)
         outputs = num_classes * math.prod(out_features)
         self.linear = nn.Linear(in_features, outputs, bias, device, dtype)
@@ -168,9 +169,10 @@ class LinearCrossEntropyLoss(_compat.WeightedLoss):
         self.z_loss = z_loss
         self.options = options
         self.logits_dtype = logits_dtype
+        self.low_memory = low_memory
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"logits_dtype": None, **state})  # older pickles lack it
+        super().__setstate__({"logits_dtype": None, "low_memory": False, **state})  # older pickles
 
     def forward(
         self,
@@ -178,6 +180,7 @@ class LinearCrossEntropyLoss(_compat.WeightedLoss):
         target: Tensor,
         sample_weight: Tensor | None = None,
         return_stats: bool = False,
+        exclude: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, TokenStats]:
         """The loss of hidden states. With `return_stats`, each position's statistics too."""
         weight: Tensor = self.linear.weight
@@ -203,6 +206,9 @@ class LinearCrossEntropyLoss(_compat.WeightedLoss):
             sample_weight=sample_weight,
             logits_dtype=self.logits_dtype,
             return_stats=return_stats,
+            options=self.options,
+            low_memory=self.low_memory,
+            exclude=exclude,
         )
 
     def extra_repr(self) -> str:

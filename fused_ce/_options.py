@@ -14,9 +14,10 @@ from ._saved import saveable
 
 # The kernels compute in float32, with these and their inverses.
 _LARGEST_FACTOR = 2.0**100
+ID_DTYPES = (torch.int64, torch.int32, torch.uint8)
 
 
-def _number(name: str, value: Any, zero_allowed: bool = False) -> float:
+def check_number(name: str, value: Any, zero_allowed: bool = False) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
         cure = ""
         if isinstance(value, Tensor):
@@ -54,17 +55,23 @@ def _check_per_position(
 
 
 def check_index_target(
-    target: object, shape: tuple[int, ...], device: torch.device, several: bool = False
+    target: object,
+    shape: tuple[int, ...],
+    device: torch.device,
+    several: bool = False,
+    name: str = "target",
 ) -> None:
     """With `several`, a position may have K targets along a last dimension."""
-    if not isinstance(target, Tensor) or target.dtype not in (torch.int64, torch.uint8):
+    if not isinstance(target, Tensor) or target.dtype not in ID_DTYPES:
         kind = _kind(target)
-        raise TypeError(f"target must be an int64 or uint8 tensor of class indices, not {kind}")
+        raise TypeError(
+            f"{name} must be an int64, int32 or uint8 tensor of class indices, not {kind}"
+        )
     if several and target.dim() == len(shape) + 1:
         if target.shape[-1] == 0:
-            raise ValueError("target must hold at least one class for each position")
+            raise ValueError(f"{name} must hold at least one class for each position")
         shape = (*shape, target.shape[-1])
-    _check_per_position("target", target, shape, device)
+    _check_per_position(name, target, shape, device)
 
 
 def check_sample_weight(value: object, shape: tuple[int, ...], device: torch.device) -> None:
@@ -120,17 +127,19 @@ def check_reduction(
     """The arguments that say how the positions' losses become the result."""
     if reduction not in REDUCTIONS:
         raise ValueError(f"{reduction} is not a valid value for reduction")
-    if out_dtype is not None and not (
-        isinstance(out_dtype, torch.dtype) and out_dtype.is_floating_point
-    ):
-        raise TypeError(f"out_dtype must be a floating-point torch.dtype, not {out_dtype}")
+    check_dtype("out_dtype", out_dtype)
     if denominator is not None:
         if reduction != "mean":
             raise ValueError(f"denominator needs reduction='mean', not {reduction!r}")
         if isinstance(denominator, Tensor):
             _check_one_number("denominator", denominator)
         else:
-            _number("denominator", denominator)
+            check_number("denominator", denominator)
+
+
+def check_dtype(name: str, value: object) -> None:
+    if value is not None and not (isinstance(value, torch.dtype) and value.is_floating_point):
+        raise TypeError(f"{name} must be a floating-point torch.dtype, not {value}")
 
 
 def check_flag(name: str, value: object) -> None:
@@ -155,7 +164,7 @@ def _scale_and_cap(
 
     def tempered(name: str, value: float) -> float:
         # torch 2.10 would compile a graph for each value of a number that is divided by 1.
-        number = _number(prefix + name, value)
+        number = check_number(prefix + name, value)
         return number if temperature == 1 else number / temperature
 
     scale = tempered("logit_scale", logit_scale)
@@ -191,11 +200,11 @@ def make_options(
         raise TypeError(f"label_smoothing must be a number, not {type(label_smoothing).__name__}")
     if label_smoothing > 1:  # torch's words; as there, a negative one acts as 0
         raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {label_smoothing}")
-    if (beta := _number("beta", beta, zero_allowed=True)) > 1:
+    if (beta := check_number("beta", beta, zero_allowed=True)) > 1:
         raise ValueError(f"beta must be from 0 to 1, not {beta}")
-    if (z_loss := _number("z_loss", z_loss, zero_allowed=True)) > _LARGEST_FACTOR:
+    if (z_loss := check_number("z_loss", z_loss, zero_allowed=True)) > _LARGEST_FACTOR:
         raise ValueError(f"z_loss is {z_loss:g}, too large for float32. Keep it below 2**100")
-    temperature = _number("temperature", temperature)
+    temperature = check_number("temperature", temperature)
     scale, cap = _scale_and_cap("", logit_scale, softcap, temperature)
     teacher_scale, teacher_cap = 1.0, 0.0
     if task == DIVERGENCE:
@@ -213,6 +222,7 @@ def make_options(
         one_minus_beta=1 - beta,
         teacher_scale=teacher_scale,
         teacher_softcap=teacher_cap,
+        temperature=temperature,
     )
 
 
@@ -242,12 +252,12 @@ def class_dim(rank: int, dim: int | None) -> int:
     return int(dim) % rank
 
 
-def checked_class_dim(input: Tensor, dim: int) -> int:
+def checked_class_dim(input: Tensor, dim: int, may_be_empty: bool = False) -> int:
     """For the losses that cannot hand an invalid call to torch."""
     check_logits("input", input)
     check_integer("dim", dim)
     axis = class_dim(input.dim(), dim)
-    if input.shape[axis] == 0:
+    if input.shape[axis] == 0 and not may_be_empty:
         raise ValueError(f"input has no classes along dim {dim}")
     return axis
 

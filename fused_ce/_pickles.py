@@ -12,6 +12,7 @@ def restore_old_names() -> None:
         "_cross_entropy": package,
         "_token_losses": package,
         "_sharded_loss": distributed,
+        "_logits.sharded": distributed,
         "_backends": choice,
     }
     sys.modules.update({f"{__package__}.{name}": module for name, module in older.items()})

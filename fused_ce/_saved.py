@@ -22,6 +22,15 @@ def saveable(tensor: Tensor) -> Tensor:
     return tensor.clone()
 
 
+def without_version(tensor: Tensor) -> Tensor:
+    """As `saveable`, with no copy. The caller has to see for itself whether it has changed."""
+    if torch.compiler.is_compiling() or not tensor.is_inference():
+        return tensor
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(
+        tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
+
+
 def _version_counter(tensor: Tensor) -> Tensor:
     """A tensor that shares this one's version and not its memory, which a hook may want to free."""
     counter = tensor.detach()

@@ -42,6 +42,7 @@ class Options(NamedTuple):
     one_minus_beta: float = 1.0  # kept apart, since taking it from 1 again would lose a tiny beta
     teacher_scale: float = 1.0
     teacher_softcap: float = 0.0
+    temperature: float = 1.0  # has divided the scales and caps, so no kernel reads it
 
 
 class Results(NamedTuple):
@@ -128,3 +129,10 @@ def allocate_results(
         empty(statistics_rows(task), positions),
         empty() if reduction == "mean" and denominator is None else None,
     )
+
+
+def real_classes(options: Options, width: int) -> int:
+    """How many of this many columns, from the class offset on, are not padding."""
+    if not options.total_classes:
+        return width
+    return max(0, min(width, options.total_classes - options.class_offset))

@@ -299,6 +299,16 @@ def pack(stats: Tensor, target: Tensor, header: list[int], message: Tensor) -> N
     torch.cat([torch.stack(words).view(stats.dtype), stats.view(-1)], out=message)
 
 
+def merge_excesses(tops: Tensor, excesses: Tensor, options: Options) -> tuple[Tensor, ...]:
+    """From a row for each piece: the maximum, each piece's distance and factor, and the excess."""
+    top, leader = tops.max(0)
+    d = (tops - top).clamp(min=torch.finfo(top.dtype).min)
+    factors = (gain_of(options) * d).exp()
+    # The whole row's excess leaves out only the term of the leader's maximum.
+    peaks = torch.ones_like(tops).scatter_(0, leader[None], 0)
+    return top, d, factors, ((excesses + peaks) * factors).sum(0)
+
+
 def merge(inputs: Inputs, options: Options, out: Results) -> None:
     """Every rank does the same sums in the same order."""
     messages = inputs.logits
@@ -306,10 +316,6 @@ def merge(inputs: Inputs, options: Options, out: Results) -> None:
         assert_ranks_agree(messages)
         messages = messages[:, header_length(messages.dtype) :]
     tops, excesses, masses, gaps = messages.unflatten(1, out.stats.shape).unbind(1)
-    top, leader = tops.max(0)
-    d = (tops - top).clamp(min=torch.finfo(top.dtype).min)
-    # The whole row's excess leaves out only the term of the leader's maximum.
-    peaks = torch.ones_like(tops).scatter_(0, leader[None], 0)
-    excess = ((excesses + peaks) * (gain_of(options) * d).exp()).sum(0)
+    top, d, _, excess = merge_excesses(tops, excesses, options)
     torch.stack([top, excess, masses.sum(0), (gaps - masses * d).sum(0)], out=out.stats)
     _write_losses(_loss(out.stats, options), inputs, options, out)

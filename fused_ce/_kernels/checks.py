@@ -8,13 +8,13 @@ from .._device import policy_for
 from .arguments import header_length
 
 
-def check_targets(target: Tensor, ignore_index: int, classes: int) -> None:
+def check_targets(target: Tensor, ignore_index: int, classes: int, what: str = "Target") -> None:
     """Fails as torch does: at once on the CPU, and by an assertion on a GPU."""
     bad = (target != ignore_index) & ((target < 0) | (target >= classes))
     if policy_for(target.device).asynchronous or torch.compiler.is_compiling():
-        assert_on_device(~bad.any(), "a target is out of bounds")
+        assert_on_device(~bad.any(), f"a {what.lower()} is out of bounds")
     elif bad.any():
-        raise IndexError(f"Target {target[bad][0].item()} is out of bounds.")
+        raise IndexError(f"{what} {target[bad][0].item()} is out of bounds.")
 
 
 def headers_of(messages: Tensor) -> Tensor:

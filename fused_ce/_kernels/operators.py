@@ -74,31 +74,28 @@ def forward_into(
 
 
 def backward(
-    backend: str, inputs: Inputs, options: Options, *, stats: Tensor, upstream: Tensor
-) -> Tensor:
-    """The gradient of the logits. `upstream` is 0-d, or shaped like the unreduced value."""
-    if torch.compiler.is_compiling():  # Inductor may pad the rows of what has any
-        stats, upstream = stats.flatten(), upstream.flatten() if upstream.dim() else upstream
-    return BACKENDS[backend].operators.backward(options, *inputs, stats, upstream)
-
-
-def backward_into(
     backend: str,
     inputs: Inputs,
     options: Options,
-    *,
     stats: Tensor,
     upstream: Tensor,
-    gradient: Tensor,
+    out: Tensor | None = None,
     expected_upstream: Tensor | None = None,
     seen_upstream: Tensor | None = None,
-) -> None:
-    """Writes `gradient`, which may be the logits, unless `upstream` is the one expected.
+) -> Tensor:
+    """The gradient of the logits. `upstream` is 0-d, or shaped like the unreduced value.
 
-    `seen_upstream` receives `upstream`, as the guess for the next step.
+    `out` may be the logits. It is left as it is if `upstream` is the one expected. `seen_upstream`
+    receives `upstream`, as the guess for the next step.
     """
-    operator = BACKENDS[backend].operators.backward_into
-    operator(options, gradient, *inputs, stats, upstream, expected_upstream, seen_upstream)
+    kernels = BACKENDS[backend].operators
+    if out is not None:
+        guesses = (expected_upstream, seen_upstream)
+        kernels.backward_into(options, out, *inputs, stats, upstream, *guesses)
+        return out
+    if torch.compiler.is_compiling():  # Inductor may pad the rows of what has any
+        stats, upstream = stats.flatten(), upstream.flatten() if upstream.dim() else upstream
+    return kernels.backward(options, *inputs, stats, upstream)
 
 
 def pack(backend: str, *, stats: Tensor, target: Tensor, header: Sequence[int]) -> Tensor:

@@ -1,261 +1,253 @@
-"""Connects the chunk loop to autograd, for every loss from hidden states."""
+"""Runs a checked call of any loss from hidden states, and connects the loops to autograd."""
 
+import contextlib
+import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .._autograd import differentiate, is_higher_order
 from .._compat import replace
 from .._kernels import reference
-from .._kernels.arguments import TOKEN_STATS, Inputs, Options, statistics_dtype
-from .._logits import targets as several_targets
+from .._kernels.arguments import TOKEN_STATS, Options, statistics_dtype
+from .._kernels.choice import use_backend
+from .._options import flat, flat_if_given, on_device
 from .._parallel import exchange
-from .._saved import guarded, restore, save, saveable
-from . import operators
-from .arguments import (
-    BackwardCall,
-    Chunking,
-    ForwardCall,
+from .._saved import guarded, restore, save, saveable, without_version
+from . import operators, whole
+from .call import (
+    Call,
     Gradients,
-    Held,
-    Hold,
-    LinearInputs,
-    Reports,
-    RowResults,
-    Saved,
+    Kept,
+    Reduction,
+    Results,
     Upstream,
-    Wanted,
     gradient_dtypes,
     kept_positions,
-    logits_dtype_of,
+    needs_gradients,
 )
-from .gradients import from_sums
-from .head import wanted_gradients, whole_logits
-from .plan import choose_hold
-from .terms import dense_upstream
+from .plan import choose_keep
+from .products import scaled
+from .tiles import check_unchanged
 
-_TOKEN_STATS = ("log_prob", "entropy", "logsumexp")
-_INPUTS = len(LinearInputs._fields)
-
-
-class LinearPlan(NamedTuple):
-    """All of a call but its `LinearInputs`."""
-
-    chunking: Chunking
-    options: Options
-    reduction: str
-    dtype: torch.dtype  # of the result
-    sample_weight: Tensor | None = None  # 0 at ignored positions
-    divisor: Tensor | None = None
-    reports: Reports = Reports()
-    group: "dist.ProcessGroup | None" = None  # the one that `chunking` names
-    is_only_call: bool = False  # before its backward, as far as the caller knows
-    # Entered while backward reads the head, for a weight that is gathered only when it is needed.
-    around_backward: Callable[[], AbstractContextManager[Any]] | None = None
+# Entered while backward reads the head, for a weight that is gathered only when it is needed.
+Gathering = Callable[[], contextlib.AbstractContextManager[Any]]
+_TRAINED = ("hidden", "weight", "bias")
+_BY_POSITION = ("hidden", "teacher_hidden", "probabilities", "exclude")
 
 
-def run(inputs: LinearInputs, plan: LinearPlan) -> RowResults:
-    """The reduced loss, or the token statistics, and what `plan.reports` asks for."""
-    wanted = wanted_gradients(inputs.hidden, inputs.linear_weight, inputs.bias)
-    reduced = plan.reduction != "none"
-    hold = choose_hold(inputs, wanted, plan.chunking, plan.options, reduced, plan.is_only_call)
-    tensors = {name: getattr(inputs, name) for name in LinearInputs._fields}
-    for name in LinearInputs._fields:
-        # A teacher's weight is large to copy, and a backward that has something held needs none.
-        is_read = name != "teacher_weight" or hold == "nothing"
-        if tensors[name] is not None and is_read and any(wanted):
-            tensors[name] = saveable(tensors[name])
-    hidden, weight, bias = [tensors.pop(name) for name in Wanted._fields]
-    found = _LinearFunction.apply(hidden, weight, bias, tensors, plan, wanted, hold)
-    found = [guarded(x, *inputs, plan.sample_weight, plan.divisor) for x in found]
-    return RowResults(**dict(zip(_output_names(plan), found, strict=True)))
+def run(
+    call: Call,
+    options: Options,
+    reduction: Reduction | None = None,
+    *,
+    trains_stats: bool = False,
+    is_only_call: bool | None = None,
+    around_backward: Gathering | None = None,
+) -> Results:
+    """The tensors of `call`, and the results, have the positions' own shape.
+
+    Args:
+        trains_stats: The statistics that are reported beside a loss carry gradients too.
+        is_only_call: Whether no other comes before its backward. Only a model's step knows that,
+            and beside such a step the loops' fixed cost is nothing.
+    """
+    reduction = reduction or Reduction("none", statistics_dtype(call.dtype))
+    is_local, is_bare = call.group is None and around_backward is None, is_only_call is None
+    if is_local and (whole.is_needed(call, *reduction) or (is_bare and whole.is_quicker(call))):
+        return whole.results(call, options, reduction, trains_stats)
+    positions, tracks = call.hidden.shape[:-1], torch.is_grad_enabled()
+    call = replace(
+        flattened(call, options),
+        class_weight=flat_if_given(call.class_weight, call.dtype),
+        is_reduced=reduction.kind != "none",
+        needs_dhidden=tracks and call.hidden.requires_grad,
+        needs_dweight=tracks and call.weight.requires_grad,
+        needs_dbias=tracks and call.bias is not None and call.bias.requires_grad,
+    )
+    reduction = _with_divisor(reduction, call, options)
+    if needs_gradients(call):
+        keeps = choose_keep(call, options, trains_stats, bool(is_only_call))
+        weights = None if options.task == TOKEN_STATS else _row_weight(call, options, reduction)
+        call = replace(call, keeps=keeps, row_weight=weights)
+        call = replace(call, **{name: _for_saving(name, x) for name, x in _tensors(call).items()})
+
+    others = replace(call, **dict.fromkeys(_TRAINED))
+    how = (options, reduction, trains_stats, around_backward)
+    outputs = list(_LinearLoss.apply(call.hidden, call.weight, call.bias, others, *how))
+    found = []
+    for name, exists in zip(Results._fields, _existing(call, options), strict=True):
+        field = guarded(outputs.pop(0), *_tensors(call).values()) if exists else None
+        if field is not None and field.dim():
+            has_targets = name == "log_prob" and options.task == TOKEN_STATS
+            field = field.view((*positions, field.shape[1]) if has_targets else positions)
+        found.append(field)
+    return Results(*found)
 
 
-def _differentiable_names(plan: LinearPlan) -> tuple[str, ...]:
-    return _TOKEN_STATS if plan.options.task == TOKEN_STATS else ("loss",)
-
-
-def _output_names(plan: LinearPlan) -> tuple[str, ...]:
-    names: tuple[str, ...] = () if plan.options.task == TOKEN_STATS else ("loss",)
-    if plan.options.task == TOKEN_STATS or plan.reports.token_stats:
-        names += (*_TOKEN_STATS, "prediction")
-    names += ("top_logit", "token_stats") if plan.reports.token_stats else ()
-    names += ("mean_logit",) if plan.reports.mean_logit else ()
-    return names + (("log_collision",) if plan.reports.log_collision else ())
-
-
-def _save(ctx: Any, inputs: LinearInputs, plan: LinearPlan, found: RowResults, held: Held) -> None:
-    ctx.plan, ctx.unversioned = replace(plan, sample_weight=None, divisor=None), None
-    teacher = inputs.teacher_weight
-    if teacher is not None and not torch.compiler.is_compiling() and teacher.is_inference():
-        ctx.unversioned, inputs = teacher, replace(inputs, teacher_weight=None)
-    stats = found.token_stats if plan.options.task == TOKEN_STATS else found.loss_stats
-    save(ctx, *inputs, plan.sample_weight, plan.divisor, stats, found.target_logits, *held)
-
-
-def _restore(ctx: Any) -> tuple[LinearInputs, LinearPlan, Saved, Held]:
-    tensors = restore(ctx)
-    sample_weight, divisor, stats, target_logits, *held = tensors[_INPUTS:]
-    inputs = LinearInputs(*tensors[:_INPUTS])
-    if ctx.unversioned is not None:
-        inputs = replace(inputs, teacher_weight=ctx.unversioned)
-    plan = replace(ctx.plan, sample_weight=sample_weight, divisor=divisor)
-    return inputs, plan, Saved(stats, target_logits), Held(*held)
-
-
-def _check_teacher(inputs: LinearInputs, plan: LinearPlan, saved: Saved) -> None:
-    """A weight from inference mode has no version, but a change to it shows in the statistics."""
-    wanted = Wanted(False, False, False)
-    call = ForwardCall(inputs, None, Reports(), wanted, "nothing", plan.chunking, plan.options)
-    stats = operators.forward(call)[0].loss_stats
-    assert stats is not None and saved.stats is not None
-    if not torch.allclose(stats, saved.stats, atol=1e-5, equal_nan=True):
-        raise RuntimeError(
-            "target_weight has been modified by an inplace operation since the loss was computed, "
-            "and this backward reads it again. Make that change after the last backward"
+def flattened(call: Call, options: Options) -> Call:
+    count = math.prod(call.hidden.shape[:-1])
+    tensors = {name: getattr(call, name) for name in _BY_POSITION}
+    changed = {
+        name: x.reshape(count, x.shape[-1])
+        for name, x in tensors.items()
+        if x is not None and x.dim() != 2
+    }
+    if (target := call.target) is not None:
+        ids = flat(target, torch.int64)
+        changed["target"] = (
+            ids.view(count, target.shape[-1]) if options.task == TOKEN_STATS else ids
         )
+    return replace(call, **changed)
 
 
-def _reduce(losses: Tensor, plan: LinearPlan) -> Tensor:
-    losses = losses if plan.sample_weight is None else losses * plan.sample_weight
-    return reference.reduce(losses, plan.reduction, plan.divisor)
+def _tensors(record: Any) -> dict[str, Tensor]:
+    pairs = zip(record._fields, record, strict=True)
+    return {name: x for name, x in pairs if isinstance(x, Tensor)}
 
 
-class _LinearFunction(torch.autograd.Function):
+def _for_saving(name: str, tensor: Tensor) -> Tensor:
+    """A teacher's weight is large to copy, and is seldom read again."""
+    return without_version(tensor) if name == "teacher_weight" else saveable(tensor)
+
+
+def _existing(call: Call, options: Options) -> list[bool]:
+    """Which of the results there are."""
+    is_token = options.task == TOKEN_STATS
+    stats = [is_token or call.reports_stats] * 4
+    return [not is_token, *stats, call.reports_mean_logit, call.reports_log_collision]
+
+
+def _with_divisor(reduction: Reduction, call: Call, options: Options) -> Reduction:
+    """With flat sample weights that are 0 at ignored positions, and a tensor to divide by."""
+    factors, divisor = flat_if_given(reduction.sample_weight, call.dtype), reduction.denominator
+    if factors is not None and call.target is not None:
+        factors = torch.where(kept_positions(call.target, options), factors, 0)
+    if reduction.kind == "mean" and divisor is None:
+        if call.target is not None:
+            divisor = reference.mean_divisor(
+                call.target, call.class_weight, factors, options.ignore_index
+            )
+        else:
+            divisor = call.hidden.shape[0] if factors is None else factors.sum()
+    divisor = None if divisor is None else on_device(divisor, call.hidden)
+    return Reduction(reduction.kind, reduction.dtype, factors, divisor)
+
+
+def _row_weight(call: Call, options: Options, reduction: Reduction) -> Tensor:
+    """0 where a position does not count, even if none does and the divisor is 0."""
+    weights, wide = reduction.sample_weight, statistics_dtype(call.dtype)
+    if weights is None and call.target is not None:
+        weights = kept_positions(call.target, options).to(wide)
+    elif weights is None:
+        weights = call.hidden.new_ones(call.hidden.shape[0], dtype=wide)
+    divisor = reduction.denominator
+    return weights if divisor is None else torch.where(weights != 0, weights / divisor, 0)
+
+
+class _LinearLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
-        linear_weight: Tensor,
+        weight: Tensor,
         bias: Tensor | None,
-        constants: dict[str, Tensor | None],
-        plan: LinearPlan,
-        wanted: Wanted,
-        hold: Hold,
+        others: Call,
+        options: Options,
+        reduction: Reduction,
+        trains_stats: bool,
+        around_backward: Gathering | None,
     ) -> tuple[Tensor, ...]:
-        inputs = LinearInputs(hidden, linear_weight, bias, **constants)
-        how = (wanted, hold, plan.chunking, plan.options)
-        found, held = operators.forward(ForwardCall(inputs, plan.sample_weight, plan.reports, *how))
-        _save(ctx, inputs, plan, found, held)
-        ctx.wanted, ctx.hold = wanted, hold
-        if found.loss is not None:
-            found = replace(found, loss=_reduce(found.loss, plan).to(plan.dtype, copy=True))
-        outputs = tuple([getattr(found, name) for name in _output_names(plan)])
-        ctx.mark_non_differentiable(*outputs[len(_differentiable_names(plan)) :])
+        call = replace(others, hidden=hidden, weight=weight, bias=bias)
+        results, kept = operators.forward(call, options)
+        tensors = _tensors(call)
+        save(ctx, *tensors.values(), *kept)
+        ctx.call, ctx.names = replace(call, **dict.fromkeys(tensors)), list(tensors)
+        ctx.options, ctx.around_backward, ctx.is_spent = options, around_backward, False
+
+        if (losses := results.loss) is not None:
+            divisor: Any = reduction.denominator
+            losses = losses if reduction.sample_weight is None else losses * reduction.sample_weight
+            loss = reference.reduce(losses, reduction.kind, divisor)
+            results = replace(results, loss=loss.to(reduction.dtype, copy=True))
+        outputs = [x for x in results if x is not None]
+        ctx.trained = 3 if losses is None else 4 if trains_stats else 1
+        ctx.mark_non_differentiable(*outputs[ctx.trained :])
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
-        return outputs
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *upstreams: Tensor | None) -> Any:
-        upstream = Upstream(*upstreams[: len(_differentiable_names(ctx.plan))])
-        if ctx.plan.around_backward is not None:
-            with ctx.plan.around_backward():
-                gradients = _backward(ctx, upstream)
-        else:
-            gradients = _backward(ctx, upstream)
-        return *gradients, None, None, None, None
+    def backward(ctx: Any, *given: Tensor | None) -> Any:
+        upstream = Upstream(*[None] * (ctx.options.task == TOKEN_STATS), *given[: ctx.trained])
+        if ctx.around_backward is None:
+            return *_backward(ctx, upstream), *[None] * 5
+        with ctx.around_backward():
+            return *_backward(ctx, upstream), *[None] * 5
 
 
 def _backward(ctx: Any, upstream: Upstream) -> Gradients:
-    inputs, plan, saved, held = _restore(ctx)
     given = [x for x in upstream if x is not None]
     if not given:
         return Gradients()
-    hold, token = ctx.hold, plan.options.task == TOKEN_STATS
-    higher_order = any([is_higher_order(x) for x in given])
-    if ctx.unversioned is not None and (higher_order or hold == "nothing"):
-        _check_teacher(inputs, plan, saved)
-    if plan.chunking.group is not None:
+    saved, options, count = restore(ctx), ctx.options, len(ctx.names)
+    call = replace(ctx.call, **dict(zip(ctx.names, saved[:count], strict=True)))
+    kept, is_loss = Kept(*saved[count:]), options.task != TOKEN_STATS
+    if upstream.dloss is not None:  # where no position counts the gradient is 0, and must stay so
+        dloss = torch.where(call.row_weight != 0, upstream.dloss, 0).to(call.row_weight.dtype)
+        upstream = replace(upstream, dloss=dloss)
+    if call.group is not None:
         exchange.refuse_higher_order()
-    elif higher_order:
-        return _higher_order(inputs, plan, ctx.wanted, upstream)
+    elif any([is_higher_order(x) for x in given]):
+        check_unchanged(
+            replace(call, **{k: x.detach() for k, x in _tensors(call).items()}), kept.sample
+        )
+        return _higher_order(call, options, upstream)
 
-    if hold == "logits" and torch.compiler.is_compiling():
-        hold = "nothing"  # compiled autograd could not record that they are overwritten
-    is_spent = hold == "logits" or (hold == "sums" and not token)
-    if is_spent and not torch.compiler.is_compiling():
-        # This backward overwrites what is held, unseen by autograd. Any later one computes again.
-        held, ctx.hold = Held(*[x if x is None else x.data for x in held]), "nothing"
-    if token:
-        factor = None
-        upstream = Upstream(*[x if x is None else x.contiguous() for x in upstream])
+    # An eager backward overwrites what is kept, unseen by autograd. Any later one computes again.
+    is_eager, has_logits = not torch.compiler.is_compiling(), call.keeps in ("logits", "overlay")
+    if ctx.is_spent or (has_logits and not is_eager):
+        kept = Kept(kept.stats, kept.sample)
+    elif is_eager and (has_logits or (call.keeps == "sums" and is_loss)):
+        kept, ctx.is_spent = Kept(*[x if x is None else x.data for x in kept]), True
+
+    if call.keeps == "sums" and is_loss and any([x is not None for x in kept[3:]]):
+        factor = (
+            given[0].to(dloss.dtype).where(call.row_weight.any(), 0)
+            if call.is_reduced
+            else dloss[:, None]
+        )
+        pairs = zip(kept[3:], gradient_dtypes(call), strict=True)
+        found = Gradients(*[scaled(total, factor, dtype) for total, dtype in pairs])
     else:
-        upstream, factor = _split_upstream(given[0], inputs, plan, hold)
-
-    if hold == "sums" and not token:
-        gradients = from_sums(held, factor, gradient_dtypes(inputs, plan.chunking))
-    else:
-        if hold != "nothing":
-            largest = held.hidden_sum if hold == "sums" else held.whole
-            saved = replace(saved, held=largest, bias_sum=held.bias_sum)
-        if hold == "gradient":  # so that a compiled graph does not keep the teacher
-            inputs = replace(inputs, teacher_hidden=None, teacher_weight=None, teacher_bias=None)
-        how = (ctx.wanted, hold, plan.chunking, plan.options)
-        gradients = operators.backward(BackwardCall(inputs, upstream, factor, saved, *how))
-    if plan.chunking.group is None or gradients.hidden is None:
-        return gradients
-    dist.all_reduce(gradients.hidden, group=plan.group)
-    return replace(gradients, hidden=gradients.hidden.to(inputs.hidden.dtype))
+        if call.keeps == "dlogits":  # so that a compiled graph does not keep the teacher
+            call = replace(call, teacher_hidden=None, teacher_weight=None, teacher_bias=None)
+        (found,) = operators.backward(call, options, kept, upstream)
+        found = found if kept.dweight is None else replace(found, dweight=kept.dweight)
+    if call.group is None or found.dhidden is None:
+        return found
+    exchange.sum_over_ranks(options, found.dhidden, call.group)
+    return replace(found, dhidden=found.dhidden.to(call.hidden.dtype))
 
 
-def _split_upstream(
-    upstream: Tensor, inputs: LinearInputs, plan: LinearPlan, hold: Hold
-) -> tuple[Upstream, Tensor | None]:
-    """A loss's upstream gradient: the part that the kernels get, and the factor that follows."""
-    upstream, weights = upstream.to(statistics_dtype(plan.chunking.dtype)), plan.sample_weight
-    if plan.reduction == "none" and hold != "sums":
-        return Upstream((upstream if weights is None else upstream * weights).contiguous()), None
-    factor = upstream if plan.divisor is None else upstream / plan.divisor
-    # Where no position counts the sums are 0, and must stay so.
-    counts = None if inputs.target is None else kept_positions(inputs.target, plan.options)
-    counts = counts if weights is None else weights != 0
-    if plan.reduction == "none":
-        factor = factor if counts is None else torch.where(counts, factor, 0)
-        return Upstream(weights), factor[:, None]
-    return Upstream(weights), factor if counts is None else torch.where(counts.any(), factor, 0)
+def _higher_order(call: Call, options: Options, upstream: Upstream) -> Gradients:
+    if upstream.dloss is not None:
+        upstream = replace(upstream, dloss=upstream.dloss * call.row_weight)
+    reduction = Reduction("none", statistics_dtype(call.dtype))
 
+    def joined(fields: Any) -> Tensor:
+        pairs = zip(fields, upstream, strict=False)
+        return torch.cat([x.reshape(-1) for x, gradient in pairs if gradient is not None])
 
-def composed(inputs: LinearInputs, plan: LinearPlan) -> tuple[Tensor, Tensor]:
-    """The same value from torch operations, and the whole logits behind it.
+    def value(**operands: Tensor) -> Tensor:
+        return joined(whole.results(replace(call, **operands), options, reduction, True))
 
-    Token statistics come as K rows of log_prob, then entropy and logsumexp.
-    """
-    chunking, options, target = plan.chunking, plan.options, inputs.target
-    kept = None if target is None else kept_positions(target, options)
-
-    def logits_of(
-        hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        return whole_logits(hidden, weight, bias, dtype, logits_dtype_of(dtype, chunking), kept)
-
-    logits = logits_of(inputs.hidden, inputs.linear_weight, inputs.bias, chunking.dtype)
-    teacher = None
-    if inputs.teacher_hidden is not None and inputs.teacher_weight is not None:
-        parts = (inputs.teacher_hidden, inputs.teacher_weight, inputs.teacher_bias)
-        teacher = logits_of(*parts, chunking.teacher_dtype or chunking.dtype)
-    value = reference.forward(Inputs(logits, target, teacher, inputs.weight), options, "none")
-    if options.task != TOKEN_STATS or target is None or kept is None:
-        return _reduce(value, plan), logits
-    if not chunking.normalized:
-        log_prob, entropy, logsumexp = several_targets.split_rows(value)
-        at_targets = torch.where(target != options.ignore_index, log_prob + logsumexp[:, None], 0)
-        value = several_targets.join_rows(at_targets, entropy, logsumexp)
-    return torch.where(kept, value, 0), logits
-
-
-def _higher_order(
-    inputs: LinearInputs, plan: LinearPlan, wanted: Wanted, upstream: Upstream
-) -> Gradients:
-    if plan.options.task == TOKEN_STATS and inputs.target is not None:
-        upstream = Upstream(several_targets.join_rows(*dense_upstream(upstream, inputs.target)))
-    assert upstream.value is not None
-    tensors = {name: getattr(inputs, name) for name in Wanted._fields if getattr(wanted, name)}
-    found = differentiate(
-        lambda **new: composed(replace(inputs, **new), plan)[0], tensors, upstream.value
-    )
-    return Gradients(**found)
+    needs = (call.needs_dhidden, call.needs_dweight, call.needs_dbias)
+    operands = {
+        name: getattr(call, name) for name, need in zip(_TRAINED, needs, strict=True) if need
+    }
+    with use_backend("torch"):
+        found = differentiate(value, operands, joined(upstream))
+    return Gradients(*[found.get(name) for name in _TRAINED])

@@ -3,26 +3,25 @@
 import torch
 from torch import Tensor
 
-from .._autograd import needs_gradient, needs_plain_torch
 from .._compat import replace
 from .._kernels.arguments import DIVERGENCE, statistics_dtype
 from .._options import (
+    check_index_target,
     check_mask,
+    check_number,
     check_reduction,
     make_options,
     on_device,
-    target_from_mask,
 )
-from .arguments import LinearInputs
-from .autograd import LinearPlan, composed, run
+from .autograd import run
+from .call import Reduction
 from .head import (
     TEACHER,
-    check_chunking,
     check_head,
+    check_logits_dtype,
     check_matrix,
-    checked_logits_dtype,
-    flatten_positions,
-    plan_chunks,
+    check_vocab_size,
+    checked_call,
 )
 
 
@@ -45,15 +44,20 @@ def linear_kl_div(
     target_softcap: float | None = None,
     logits_dtype: torch.dtype | None = None,
     chunk_size: int | None = None,
+    vocab_size: int | None = None,
+    labels: Tensor | None = None,
+    kl_weight: float = 1.0,
+    ce_weight: float = 1.0,
 ) -> Tensor:
     """`kl_div_with_logits` of a student's head and a target's, in chunks.
 
     The heads share their positions and classes, and may differ in width and dtype. The temperature
     comes after each head's scale and cap. The target gets no gradient.
+
+    With `labels`, each position's value is `kl_weight` times the divergence plus `ce_weight` times
+    the student's cross-entropy, which takes no temperature. A label of -100 masks its position.
+    Rows of either weight from `vocab_size` on are padding.
     """
-    dtype = check_head(input, linear_weight, linear_bias)
-    teacher_dtype = check_head(target_input, target_weight, target_bias, TEACHER)
-    _check_pair(input, linear_weight, target_input, target_weight)
     options = make_options(
         DIVERGENCE,
         temperature=temperature,
@@ -63,47 +67,57 @@ def linear_kl_div(
         target_logit_scale=target_logit_scale,
         target_softcap=target_softcap,
     )
+    call, options = checked_call(
+        input,
+        linear_weight,
+        options,
+        linear_bias=linear_bias,
+        logits_dtype=logits_dtype,
+        chunk_size=chunk_size,
+        vocab_size=vocab_size,
+    )
+    teacher_dtype = check_head(target_input, target_weight, target_bias, TEACHER)
+    check_logits_dtype(teacher_dtype, logits_dtype)
+    _check_pair(input, linear_weight, target_input, target_weight, vocab_size)
     check_reduction(reduction, denominator)
     check_mask(mask, input.shape[:-1], input.device)
-    check_chunking(chunk_size, logits_dtype)
-    for each in (dtype, teacher_dtype):
-        checked_logits_dtype(each, logits_dtype)
-
-    fallback_reason = needs_plain_torch(
-        input, linear_weight, linear_bias, target_input, target_weight, target_bias, mask
-    )
-    if needs_gradient(denominator):
-        fallback_reason = "the kernels give no gradient for the denominator"
-    if teacher_dtype == torch.float64 and dtype != torch.float64:
-        fallback_reason = f"the kernels do not take {teacher_dtype}"
-    hidden = flatten_positions(input)
-    if mask is None and hidden.shape[0] == 0:  # so that backward knows that no row counts
-        mask = hidden.new_ones(0, dtype=torch.bool)
-    if reduction == "mean" and denominator is None:
-        denominator = hidden.shape[0] if mask is None else mask.sum()
-    chunking = plan_chunks(input, dtype, logits_dtype, chunk_size, fallback_reason)
-    plan = LinearPlan(
-        replace(chunking, teacher_dtype=teacher_dtype),
-        options,
-        reduction,
-        statistics_dtype(dtype),
-        divisor=None if denominator is None else on_device(denominator, input),
-    )
-    inputs = LinearInputs(
-        hidden,
-        linear_weight,
-        linear_bias,
-        None if mask is None else target_from_mask(mask),
-        teacher_hidden=flatten_positions(target_input.detach()),
+    shares = [
+        check_number("kl_weight", kl_weight, True),
+        check_number("ce_weight", ce_weight, True),
+    ]
+    target = mix = None
+    if labels is not None:
+        check_index_target(labels, input.shape[:-1], input.device, name="labels")
+        target, mix = labels.long(), torch.stack([on_device(each, input) for each in shares])
+    elif shares != [1, 1]:
+        raise ValueError(
+            "kl_weight and ce_weight need labels. Pass them, or scale the loss yourself"
+        )
+    if mask is not None:
+        target = torch.where(mask, 0 if target is None else target, -100)
+    call = replace(
+        call,
+        target=target,
+        mix=mix,
+        teacher_hidden=target_input.detach(),
         teacher_weight=target_weight.detach(),
         teacher_bias=None if target_bias is None else target_bias.detach(),
+        teacher_dtype=teacher_dtype,
     )
-    loss = composed(inputs, plan)[0] if fallback_reason else run(inputs, plan).loss
+    loss = run(
+        call, options, Reduction(reduction, statistics_dtype(call.dtype), None, denominator)
+    ).loss
     assert loss is not None
-    return loss.view(input.shape[:-1]) if reduction == "none" else loss
+    return loss
 
 
-def _check_pair(input: Tensor, weight: Tensor, target_input: Tensor, target_weight: Tensor) -> None:
+def _check_pair(
+    input: Tensor,
+    weight: Tensor,
+    target_input: Tensor,
+    target_weight: Tensor,
+    vocab_size: int | None,
+) -> None:
     check_matrix("linear_weight", weight)
     check_matrix("target_weight", target_weight)
     if target_input.shape[:-1] != input.shape[:-1] or target_input.device != input.device:
@@ -111,9 +125,11 @@ def _check_pair(input: Tensor, weight: Tensor, target_input: Tensor, target_weig
             f"target_input must have input's positions {tuple(input.shape[:-1])} on "
             f"{input.device}, not {tuple(target_input.shape[:-1])} on {target_input.device}"
         )
-    if target_weight.shape[0] != weight.shape[0]:
+    if vocab_size is not None:
+        check_vocab_size(vocab_size, "target_weight", target_weight)
+    elif target_weight.shape[0] != weight.shape[0]:
         raise ValueError(
             f"target_weight has {target_weight.shape[0]} classes, "
             f"but linear_weight has {weight.shape[0]}. If one head only pads the same vocabulary, "
-            f"slice it and its bias with [:{min(weight.shape[0], target_weight.shape[0])}]"
+            f"pass vocab_size={min(weight.shape[0], target_weight.shape[0])}"
         )

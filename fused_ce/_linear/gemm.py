@@ -45,6 +45,17 @@ def class_spans(classes: int, device: torch.device, dtype: torch.dtype) -> list[
     return [slice(aligned, classes)] * (aligned < classes) + [slice(0, aligned)]
 
 
+def class_tiles(classes: int, width: int, device: torch.device, dtype: torch.dtype) -> list[slice]:
+    """Of at most this width. If there are several, the odd last classes have one of their own."""
+    *odd, aligned = class_spans(classes, device, dtype)
+    return [slice(0, classes)] if width >= classes else spans(aligned.stop, width) + odd
+
+
+def is_rounded(weight: Tensor, dtype: torch.dtype) -> bool:
+    """Whether it is copied for a GEMM in `dtype`. A narrower one is widened in tiles instead."""
+    return weight.dtype != dtype and not (weight.itemsize == 2 and dtype == torch.float32)
+
+
 def is_native(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether operands in this dtype are best multiplied as they are."""
     return dtype.itemsize > 2 or policy_for(device).has_native_gemm(dtype)
@@ -77,8 +88,8 @@ def multiply(
 ) -> None:
     """out = start + alpha * a @ b, with temporaries of at most `scratch` bytes.
 
-    `start` is a row or `out` itself. With `may_round`, a product of bfloat16 operands may be
-    rounded to bfloat16 on its way to a float32 `out`.
+    `start` is a row or `out` itself, and `alpha` may be a column. With `may_round`, a product of
+    bfloat16 operands may be rounded to bfloat16 on its way to a float32 `out`.
     """
     if a.dtype != b.dtype:
         return _multiply_widened(a, b, out, scratch, start, alpha)
@@ -129,6 +140,7 @@ def _store(
     alpha: float | Tensor,
 ) -> None:
     if isinstance(alpha, Tensor) or alpha != 1:
+        alpha = alpha[at[0]] if isinstance(alpha, Tensor) and alpha.dim() else alpha
         product = product.to(torch.promote_types(product.dtype, torch.float32)).mul_(alpha)
     if start is out:
         out[at].add_(product)

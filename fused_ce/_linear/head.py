@@ -1,16 +1,16 @@
-"""Checks a linear head, and decides how its logits are to be made."""
-
-import math
+"""Checks what the losses from hidden states have in common, and starts their `Call`."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .._device import is_autocast
-from .._kernels.choice import choose, choose_for
-from .._options import check_integer, check_logits
+from .._compat import replace
+from .._device import product_dtype
+from .._kernels.arguments import TOKEN_STATS, Options
+from .._kernels.choice import choose_for
+from .._options import check_dtype, check_flag, check_index_target, check_integer, check_logits
+from .._parallel import exchange
 from .._parallel.dtensor import is_dtensor
-from .arguments import Chunking, Wanted
+from .call import Call
 
 STUDENT = ("input", "linear_weight", "linear_bias")
 TEACHER = ("target_input", "target_weight", "target_bias")
@@ -22,7 +22,7 @@ def check_head(
     """Returns the dtype that `F.linear` would compute in. The exception types are torch's."""
     input_name, weight_name, bias_name = names
     tensors = {input_name: input, weight_name: weight} | ({} if bias is None else {bias_name: bias})
-    dtypes, autocast = [], isinstance(input, Tensor) and is_autocast(input.device)
+    dtypes = []
     for name, tensor in tensors.items():
         check_logits(name, tensor)
         if is_dtensor(tensor):
@@ -35,11 +35,11 @@ def check_head(
             raise RuntimeError(
                 f"{name} is on {tensor.device}, but {input_name} is on {input.device}"
             )
-        casts = autocast and tensor.dtype != torch.float64
-        dtypes.append(torch.get_autocast_dtype(input.device.type) if casts else tensor.dtype)
+        dtypes.append(product_dtype(tensor))
     if any(dtype != dtypes[0] for dtype in dtypes):
         raise RuntimeError(
-            f"expected {input_name}, {weight_name} and {bias_name} of one dtype, got {dtypes}"
+            f"expected {input_name}, {weight_name} and {bias_name} of one dtype, got {dtypes}. "
+            "Cast them, or compute the loss under torch.autocast"
         )
     if input.dim() < 1 or weight.dim() < 2:
         raise RuntimeError(
@@ -57,71 +57,102 @@ def check_head(
     return dtypes[0]
 
 
-def check_matrix(name: str, weight: Tensor, least_classes: int = 1) -> None:
+def check_matrix(name: str, weight: Tensor, may_be_empty: bool = False) -> None:
     if weight.dim() != 2:
         raise ValueError(f"{name} must have 2 dimensions, not {weight.dim()}")
-    if weight.shape[0] < least_classes:
+    if weight.shape[0] == 0 and not may_be_empty:
         raise ValueError(f"{name} has no classes")
 
 
-def check_chunking(chunk_size: object, logits_dtype: object) -> None:
+def check_chunking(chunk_size: object, logits_dtype: object, low_memory: object) -> None:
+    check_flag("low_memory", low_memory)
     if chunk_size is not None:
         check_integer("chunk_size", chunk_size, 1)
-    if logits_dtype is not None and not isinstance(logits_dtype, torch.dtype):
-        raise TypeError(f"logits_dtype must be a torch.dtype, not {type(logits_dtype).__name__}")
+    check_dtype("logits_dtype", logits_dtype)
 
 
-def checked_logits_dtype(dtype: torch.dtype, logits_dtype: torch.dtype | None) -> torch.dtype:
-    """The dtype of the logits of a head that computes in `dtype`."""
+def check_logits_dtype(dtype: torch.dtype, logits_dtype: torch.dtype | None) -> None:
+    """For a head that computes in `dtype`."""
     widens = logits_dtype == torch.float32 and dtype != torch.float64
     if logits_dtype is not None and logits_dtype != dtype and not widens:
         raise ValueError(
             f"logits_dtype must be the head's {dtype}, or torch.float32 for a 16-bit head, "
             f"not {logits_dtype}"
         )
-    return dtype if logits_dtype is None else logits_dtype
 
 
-def plan_chunks(
+def check_vocab_size(vocab_size: int, name: str, weight: Tensor) -> None:
+    check_integer("vocab_size", vocab_size, 1)
+    if vocab_size > weight.shape[0]:
+        raise ValueError(f"vocab_size is {vocab_size}, but {name} has only {weight.shape[0]} rows")
+
+
+def checked_call(
     input: Tensor,
-    dtype: torch.dtype,
-    logits_dtype: torch.dtype | None,
-    chunk_size: int | None,
-    fallback_reason: str | None = None,
-) -> Chunking:
-    """`fallback_reason` says why the call has to run on torch operations, if it does."""
-    device = input.device
-    backend, _ = choose(device, fallback_reason) if fallback_reason else choose_for(device, dtype)
-    rows = 0 if chunk_size is None else int(chunk_size)
-    return Chunking(backend, dtype, float32_logits=logits_dtype == torch.float32, chunk_size=rows)
-
-
-def wanted_gradients(input: Tensor, weight: Tensor, bias: Tensor | None) -> Wanted:
-    tracks, of_bias = torch.is_grad_enabled(), bias is not None and bias.requires_grad
-    return Wanted(
-        tracks and input.requires_grad, tracks and weight.requires_grad, tracks and of_bias
+    linear_weight: Tensor,
+    options: Options,
+    shard: exchange.Shard | None = None,
+    *,
+    linear_bias: Tensor | None = None,
+    logits_dtype: torch.dtype | None = None,
+    chunk_size: int | None = None,
+    low_memory: bool = False,
+    vocab_size: int | None = None,
+) -> tuple[Call, Options]:
+    """The call with no target yet, and the options with the vocabulary's place and size."""
+    dtype = check_head(input, linear_weight, linear_bias)
+    check_chunking(chunk_size, logits_dtype, low_memory)
+    check_logits_dtype(dtype, logits_dtype)
+    if vocab_size is not None:
+        check_vocab_size(vocab_size, "linear_weight", linear_weight)
+        options = replace(options, total_classes=int(vocab_size))
+    call = Call(
+        input,
+        linear_weight,
+        choose_for(input.device, dtype)[0],
+        dtype,
+        linear_bias,
+        float32_logits=logits_dtype == torch.float32,
+        chunk_size=0 if chunk_size is None else int(chunk_size),
+        low_memory=low_memory,
+        group=None if shard is None else shard.group,
     )
+    return call, exchange.place(shard, options, input, linear_weight, linear_bias)
 
 
-def flatten_positions(input: Tensor) -> Tensor:
-    if input.dim() == 2:
-        return input
-    return input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
+def with_target(
+    call: Call, options: Options, target: Tensor | None, exclude: Tensor | None
+) -> Call:
+    """A position's own targets are taken out of its excluded classes."""
+    target = None if target is None else target.long()
+    if exclude is None:
+        return replace(call, target=target)
+    if options.softcap or options.label_smoothing:
+        raise ValueError(
+            "exclude cannot go with softcap or label_smoothing, which give every class some "
+            "probability. Leave one of them out"
+        )
+    check_matrix("linear_weight", call.weight, may_be_empty=True)
+    count = exclude.shape[-1:] if isinstance(exclude, Tensor) and exclude.dim() else (1,)
+    check_index_target(
+        exclude, (*call.hidden.shape[:-1], *count), call.hidden.device, name="exclude"
+    )
+    exclude = exclude.long()
+    if target is not None and exclude.numel():
+        own = target if options.task == TOKEN_STATS else target[..., None]
+        own = own.masked_fill(own == options.ignore_index, -1).sort(-1).values.contiguous()
+        places = torch.searchsorted(own, exclude.contiguous()).clamp(max=own.shape[-1] - 1)
+        exclude = exclude.masked_fill((own.gather(-1, places) == exclude) & (exclude >= 0), -100)
+    return replace(call, target=target, exclude=exclude if exclude.shape[-1] else None)
 
 
-def whole_logits(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    logits_dtype: torch.dtype,
-    kept: Tensor | None = None,
-) -> Tensor:
-    """For the calls that cannot be chunked. A position that is not `kept` may hold anything."""
-    input = input if kept is None else torch.where(kept[..., None], input, 0)
-    input, weight = input.to(dtype).to(logits_dtype), weight.to(dtype).to(logits_dtype)
-    bias = None if bias is None else bias.to(dtype).to(logits_dtype)
-    if logits_dtype == dtype or not is_autocast(input.device):
-        return F.linear(input, weight, bias)
-    with torch.autocast(input.device.type, enabled=False):
-        return F.linear(input, weight, bias)
+def agreed(call: Call, options: Options, shard: exchange.Shard | None, *terms: int) -> Call:
+    """The ranks compare arguments first, because the later collectives depend on them."""
+    if shard is None or call.target is None:
+        return call
+    sizes = [x.itemsize for x in (call.dtype, call.hidden.dtype, call.weight.dtype)]
+    needs_dhidden = call.hidden.requires_grad and torch.is_grad_enabled()
+    flags = [call.float32_logits, call.low_memory, call.reports_stats, needs_dhidden]
+    shared = [*call.hidden.shape, call.chunk_size, *sizes, *map(int, flags), *terms]
+    target = exchange.agree(shard, options, call.target, call.weight.shape[0], *shared)
+    return replace(call, target=target)

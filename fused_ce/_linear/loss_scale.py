@@ -1,12 +1,12 @@
 """Keeps a float16 gradient of the logits clear of underflow, by a power of two for each row."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from .._kernels.arguments import CROSS_ENTROPY, TOKEN_STATS, Options
-from .arguments import LinearInputs, Upstream, kept_positions
+from .._device import policy_for
+from .._kernels.arguments import DIVERGENCE, Options
+from .call import Call, Upstream
+from .rows import Rows
 
 _LARGEST = 2.0**15  # of float16's powers of two
 _EXPONENT_BITS = 0x7F800000  # of a float32. MPS has no frexp.
@@ -16,65 +16,62 @@ _OF_ENTROPY, _OF_JENSEN_SHANNON = 8.0, 2.0
 _OF_REVERSE_KL = 4096.0
 
 
-class LossScale(NamedTuple):
-    """The kernels are given each row's upstream gradient in its `unit`.
-
-    The weight's gradient adds rows up, so there the units go into the states:
-    unit = of_states * weight_unit, and `of_states` takes the states to the top of their range.
-    """
-
-    unit: Tensor  # (positions, 1), as the next is
-    of_states: Tensor | None = None
-    weight_unit: Tensor | None = None
-
-    def apply(self, upstream: Upstream) -> Upstream:
-        def in_units(x: Tensor) -> Tensor:
-            return x / (self.unit if x.dim() == 2 else self.unit.view(-1))
-
-        return Upstream(*[None if x is None else in_units(x) for x in upstream])
-
-
 def _power_of_two_above(sizes: Tensor) -> Tensor:
     """A row that is not finite stays so, and must not disturb the others."""
     sizes = sizes.nan_to_num(0, 0).clamp_(2.0**-50, 2.0**50)
     return 2 * (sizes.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
 
 
-def _gradient_bound(inputs: LinearInputs, upstream: Upstream, options: Options) -> Tensor:
-    """For each position, before `logit_scale`."""
-    if options.task == TOKEN_STATS:
-        per_target, entropy, logsumexp = upstream
-        terms = [] if logsumexp is None else [logsumexp.abs()]
-        terms += [] if entropy is None else [entropy.abs() * _OF_ENTROPY]
-        if per_target is not None and per_target.shape[1] == 1:
-            terms += [per_target.abs().view(-1)]
-        elif per_target is not None:
-            assert inputs.target is not None
-            sizes = per_target.abs().masked_fill_(inputs.target == options.ignore_index, 0)
-            terms += [sizes.sum(1)]
-        return sum(terms[1:], terms[0])
-    assert upstream.value is not None
-    if options.task != CROSS_ENTROPY:
+def _gradient_bound(call: Call, options: Options, upstream: Upstream) -> Tensor:
+    """For each row, before `logit_scale`."""
+    dloss, dlog_prob, dentropy, dlogsumexp = upstream
+    terms = [] if dlogsumexp is None else [dlogsumexp.abs()]
+    terms += [] if dentropy is None else [dentropy.abs() * _OF_ENTROPY]
+    if dlog_prob is not None and call.target is not None:
+        ignored = call.target.view(dlog_prob.shape) == options.ignore_index
+        terms += [dlog_prob.abs().masked_fill_(ignored, 0).sum(1)]
+    if dloss is not None:
+        terms += [dloss.abs() * _loss_bound(call, options)]
+    return sum(terms[1:], terms[0])
+
+
+def _loss_bound(call: Call, options: Options) -> Tensor | float:
+    if options.task == DIVERGENCE:
         of_beta = {0.0: 1.0, 1.0: _OF_REVERSE_KL}.get(options.beta, _OF_JENSEN_SHANNON)
-        return upstream.value.abs() * of_beta
+        return (
+            of_beta
+            if call.mix is None
+            else call.mix[0] * of_beta + call.mix[1] * options.temperature
+        )
     mass: Tensor | float = 1.0
-    if inputs.weight is not None and inputs.target is not None:
-        weight = inputs.weight.abs()
-        own = weight[inputs.target.clamp(0, len(weight) - 1)]
-        mass = own + options.label_smoothing * weight.mean()
-    largest_logsumexp = torch.finfo(torch.float16).max * options.logit_scale
-    return upstream.value.abs() * (mass + 2 * options.z_loss * largest_logsumexp)
+    if call.probabilities is not None:  # which need not sum to 1
+        mass = torch.linalg.vector_norm(call.probabilities, 1, dim=1).float().clamp(min=1) * 1.01
+    if call.class_weight is not None:
+        weight = call.class_weight.abs()
+        own = weight.max() if call.target is None else weight[call.target.clamp(0, len(weight) - 1)]
+        mass = mass * (own + options.label_smoothing * weight.mean())
+    return mass + 2 * options.z_loss * torch.finfo(torch.float16).max * options.logit_scale
 
 
-def choose_loss_scale(
-    inputs: LinearInputs, upstream: Upstream, options: Options, for_weight: bool
-) -> LossScale:
-    bound = _gradient_bound(inputs, upstream, options) * (options.logit_scale / _LARGEST)
-    if inputs.target is not None:
-        bound = torch.where(kept_positions(inputs.target, options), bound, 0)
-    unit = _power_of_two_above(bound)[:, None]
-    if not for_weight or not inputs.hidden.numel():
-        return LossScale(unit)
-    states = torch.linalg.vector_norm(inputs.hidden, torch.inf, dim=1, keepdim=True)
-    weight_unit = _power_of_two_above(unit * states).max() / _LARGEST
-    return LossScale(unit, unit / weight_unit, weight_unit)
+def in_units(call: Call, options: Options, upstream: Upstream) -> tuple[Upstream, Tensor | None]:
+    """The packed rows' upstream gradients as the kernels are to get them, and their units."""
+    if call.dtype != torch.float16:
+        return upstream, None
+    bound = _gradient_bound(call, options, upstream) * (options.logit_scale / _LARGEST)
+    unit = _power_of_two_above(bound)
+    scaled = [x if x is None else x / (unit if x.dim() == 1 else unit[:, None]) for x in upstream]
+    return Upstream(*scaled), unit[:, None]
+
+
+def shares_of_states(call: Call, rows: Rows, unit: Tensor) -> tuple[Tensor, float | Tensor]:
+    """The weight's gradient adds rows up, so there the units go into the states.
+
+    Returns what multiplies each row's states, and what then multiplies the GEMM's product. In
+    float16 the first takes the states to the top of their range.
+    """
+    if call.dtype != torch.float16 or not unit.numel() or not call.hidden.numel():
+        return unit, 1.0
+    states = rows.pack(torch.linalg.vector_norm(call.hidden, torch.inf, dim=1, keepdim=True))
+    alpha = _power_of_two_above(unit.abs() * states).max() / _LARGEST
+    # A GEMM applies a number for nothing, but a CUDA graph cannot wait for one.
+    return unit / alpha, alpha if policy_for(unit.device).is_capturing() else alpha.item()

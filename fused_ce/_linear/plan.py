@@ -1,15 +1,27 @@
-"""What a call holds until backward, and how large its chunks and temporaries may be.
+"""What a call keeps for backward, and how its logits are cut into tiles.
 
-The rule is never to need more than the whole logits and the gradients do, which is the peak of
+The rule is to need no more than the whole logits and the gradients do, which is the peak of
 `F.linear` followed by a loss that works in place.
 """
 
+import math
+from typing import NamedTuple
+
 import torch
 
+from .. import _compat
 from .._device import policy_for
-from .._kernels.arguments import TOKEN_STATS, Options, statistics_dtype
+from .._kernels.arguments import (
+    CROSS_ENTROPY,
+    DIVERGENCE,
+    TOKEN_STATS,
+    Options,
+    real_classes,
+    statistics_dtype,
+)
 from .._parallel import exchange
-from .arguments import Chunking, Hold, LinearInputs, Wanted, hidden_sum_dtype, logits_dtype_of
+from . import gemm
+from .call import Call, Keep, hidden_sum_dtype, is_fused, logits_dtype, needs_gradients
 
 # A temporary may take this part of that peak. At most three are alive at once.
 _SCRATCH_SHARE = 32
@@ -21,127 +33,164 @@ _BYTES_PER_FEATURE = 16
 _MOST_TARGETS_BY_ROWS = 256
 
 
-def _has_few_rows(inputs: LinearInputs, wanted: Wanted, chunking: Chunking) -> bool:
-    """Whether the whole logits are no larger than the sums that chunks would be added to."""
-    (positions, features), classes = inputs.hidden.shape, inputs.linear_weight.shape[0]
-    sums = 0
-    if wanted.hidden:
-        sums += positions * features * hidden_sum_dtype(inputs.hidden, chunking).itemsize
-    if wanted.linear_weight:
-        sums += classes * features * statistics_dtype(chunking.dtype).itemsize
-    return positions * classes * chunking.dtype.itemsize <= sums
+class Grid(NamedTuple):
+    """Each block of rows meets each span of classes in one tile."""
+
+    rows: list[slice]
+    classes: list[slice]
+    scratch: int  # the most bytes that one temporary may take
 
 
-def _is_limited(inputs: LinearInputs, chunking: Chunking) -> bool:
-    return chunking.chunk_size > 0 and chunking.chunk_size < inputs.hidden.shape[0]
+def classes_of_a_rank(call: Call, options: Options) -> int:
+    """The same on every rank, so that all cut the same blocks of rows."""
+    if call.group is None:
+        return real_classes(options, len(call.weight))
+    return -(-options.total_classes // exchange.world_size(call.group))
 
 
-def multiplies_whole(inputs: LinearInputs, wanted: Wanted, chunking: Chunking) -> bool:
-    """Whether the gradients come from the whole logits' gradient, and not from sums over chunks.
+def rows_under_dweight(call: Call, options: Options) -> int:
+    """How many rows of logits fit where the weight's gradient will be, if that is of any use."""
+    (positions, features), size = call.hidden.shape, logits_dtype(call).itemsize
+    room, rest = divmod(features * call.weight.itemsize, size)
+    # Tiles sum the hidden states' gradient in float32, which must not take what this saves.
+    cost = max(policy_for(call.hidden.device).least_scratch_bytes, 4 * positions * features)
+    pays = room * size * classes_of_a_rank(call, options) > cost
+    return room if pays and not rest and positions * size <= 4 * features else 0
 
-    `chunk_size` forbids that, unless the sum would be a second, larger copy of a 16-bit gradient.
+
+def choose_keep(call: Call, options: Options, trains_stats: bool, is_only_call: bool) -> Keep:
+    """With few rows the logits are smaller than float32 sums of the gradients, so they are kept.
+
+    With many, a reduced loss's gradients are known in forward, up to one factor. So are a frozen
+    head's, up to a factor for each position. The only call before a backward may hold early what
+    that backward would need anyway.
     """
-    sum_is_a_copy = wanted.linear_weight and inputs.linear_weight.dtype.itemsize == 2
-    allowed = sum_is_a_copy or not _is_limited(inputs, chunking)
-    return allowed and _has_few_rows(inputs, wanted, chunking)
-
-
-def choose_hold(
-    inputs: LinearInputs,
-    wanted: Wanted,
-    chunking: Chunking,
-    options: Options,
-    reduced: bool,
-    is_only_call: bool,
-) -> Hold:
-    """A reduced loss's gradients are known in forward, up to one factor.
-
-    So are a frozen head's, up to a factor for each position. The only call before a backward may
-    keep logits that fit one chunk, since backward would need that chunk anyway.
-    """
-    if not (wanted.hidden or wanted.linear_weight or wanted.bias):
+    if not needs_gradients(call) or trains_stats:
         return "nothing"
-    if reduced:
-        if not _has_few_rows(inputs, wanted, chunking):
+    # Any answer is right, so a compiled graph need not guard on these.
+    positions, features, classes = map(_compat.size_hint, (*call.hidden.shape, len(call.weight)))
+    size, is_loss = call.dtype.itemsize, options.task != TOKEN_STATS
+    sums = call.needs_dhidden * positions * hidden_sum_dtype(call).itemsize
+    sums += call.needs_dweight * classes * statistics_dtype(call.dtype).itemsize
+    logits = positions * classes * size
+    is_few = logits <= sums * features
+
+    # Backward overwrites kept logits, unseen by a compiler. A hook may move what it is given.
+    may_overwrite = options.task != DIVERGENCE and not torch.compiler.is_compiling()
+    is_unseen = may_overwrite and not _compat.has_dispatch_mode()
+    room = 0
+    if is_unseen and call.needs_dweight and not _compat.has_saved_tensor_hooks():
+        room = rows_under_dweight(call, options)
+    if is_only_call and 0 < positions <= room:
+        return "overlay"
+    if call.low_memory:
+        return "nothing"
+
+    if call.is_reduced and not is_few:
+        # A checkpoint would throw the first sums away.
+        return "nothing" if options.task == CROSS_ENTROPY and _compat.in_checkpoint() else "sums"
+    if not (call.is_reduced or call.needs_dweight or call.needs_dbias):
+        targets = 1 if call.target is None or is_loss else _compat.size_hint(call.target.shape[1])
+        pays = features * _BYTES_PER_FEATURE < classes * size and targets <= _MOST_TARGETS_BY_ROWS
+        if not is_few if is_loss else pays:
             return "sums"
-        return "gradient" if multiplies_whole(inputs, wanted, chunking) else "nothing"
-    frozen = not (wanted.linear_weight or wanted.bias)
-    if frozen and _hidden_sum_pays(inputs, wanted, chunking, options):
-        return "sums"
 
-    # Backward overwrites held logits, which a compiled graph would do to a copy.
-    if torch.compiler.is_compiling() or _is_limited(inputs, chunking):
+    # Whole rows, as a divergence takes them, would add a 16-bit weight's gradient up in float32.
+    is_limited = 0 < _compat.size_hint(call.chunk_size) < positions
+    if is_limited and not (options.task == DIVERGENCE and call.weight.itemsize == 2):
         return "nothing"
-    if (
-        inputs.teacher_hidden is not None
-        or logits_dtype_of(chunking.dtype, chunking) != chunking.dtype
-    ):
+    fits_a_chunk = logits <= policy_for(call.hidden.device).chunk_bytes
+    if may_overwrite and logits_dtype(call) == call.dtype:
+        if is_few or (is_only_call and fits_a_chunk):
+            return "overlay" if 0 < room <= positions else "logits"
         return "nothing"
-    (positions, _), classes = inputs.hidden.shape, len(inputs.linear_weight)
-    fits = (
-        positions * classes * chunking.dtype.itemsize
-        <= policy_for(inputs.hidden.device).chunk_bytes
-    )
-    keeps = _has_few_rows(inputs, wanted, chunking) or (is_only_call and fits)
-    return "logits" if keeps else "nothing"
+    return "dlogits" if is_few and call.is_reduced else "nothing"
 
 
-def _hidden_sum_pays(
-    inputs: LinearInputs, wanted: Wanted, chunking: Chunking, options: Options
-) -> bool:
-    """For a frozen head's results by position."""
-    if options.task != TOKEN_STATS or inputs.target is None:
-        return not _has_few_rows(inputs, wanted, chunking)
-    classes, features = inputs.linear_weight.shape
-    is_smaller = features * _BYTES_PER_FEATURE < classes * chunking.dtype.itemsize
-    return is_smaller and inputs.target.shape[1] <= _MOST_TARGETS_BY_ROWS
+def scratch_bytes(call: Call) -> int:
+    (positions, features), classes = call.hidden.shape, len(call.weight)
+    gradients = features * (positions * call.needs_dhidden + classes * call.needs_dweight)
+    least = policy_for(call.hidden.device).least_scratch_bytes
+    return max(least, (positions * classes + gradients) * call.dtype.itemsize // _SCRATCH_SHARE)
 
 
-def scratch_bytes(inputs: LinearInputs, chunking: Chunking, wanted: Wanted | None = None) -> int:
-    """The most that one temporary may take, beside the logits and the `wanted` gradients."""
-    (positions, features), classes = inputs.hidden.shape, len(inputs.linear_weight)
-    elements = positions * classes
-    if wanted is not None:
-        elements += features * (positions * wanted.hidden + classes * wanted.linear_weight)
-    least = policy_for(inputs.hidden.device).least_scratch_bytes
-    return max(least, elements * chunking.dtype.itemsize // _SCRATCH_SHARE)
+def _rows_in_a_chunk(call: Call, options: Options, count: int) -> int:
+    """The most whole rows to hold at once, of `count` kept ones.
 
-
-def rows_in_a_chunk(inputs: LinearInputs, chunking: Chunking, options: Options, count: int) -> int:
-    """For `count` kept rows.
-
-    It does not depend on which gradients are wanted, so that every pass computes the same logits
-    to the bit, and every rank cuts the same chunks.
+    At 8192×1024×32000 in bfloat16 the logits are 500 MiB. A float32 sum of the weight's gradient
+    is 62 MiB larger than that gradient, so a chunk has room for 438 MiB and a temporary.
     """
-    policy, (positions, features) = policy_for(inputs.hidden.device), inputs.hidden.shape
-    classes, dtype = len(inputs.linear_weight), chunking.dtype
-    if chunking.group is not None:
-        classes = -(-options.total_classes // exchange.world_size(chunking.group))
-    # The logits, their gradient if it is narrower, and a teacher's logits.
-    dtypes = [*{dtype, logits_dtype_of(dtype, chunking)}]
-    dtypes += [logits_dtype_of(chunking.teacher_dtype, chunking)] if chunking.teacher_dtype else []
+    policy, (positions, features) = policy_for(call.hidden.device), call.hidden.shape
+    classes, dtype = classes_of_a_rank(call, options), call.dtype
+    # The logits, their gradient if it is narrower, a teacher's logits, and a second gradient.
+    dtypes = [*{dtype, logits_dtype(call)}]
+    dtypes += [logits_dtype(call, call.teacher_dtype)] if call.teacher_dtype else []
+    whole = positions * classes * sum(each.itemsize for each in dtypes)
+    dtypes += [logits_dtype(call)] if call.mix is not None else []
     row_bytes = classes * sum(each.itemsize for each in dtypes)
-    if inputs.target is not None and inputs.target.dim() == 2:
-        row_bytes += inputs.target.shape[1] * _BYTES_PER_TARGET
-    whole = positions * row_bytes
+    if options.task == TOKEN_STATS and call.target is not None:
+        row_bytes += call.target.shape[1] * _BYTES_PER_TARGET
+        whole = positions * row_bytes
+    if count < positions:  # the kept states are copied
+        row_bytes += features * call.hidden.itemsize
 
-    # Where float32 sums stand in for 16-bit gradients, the chunk makes room for the difference.
-    logits, wide = positions * classes * dtype.itemsize, statistics_dtype(dtype).itemsize
-    sums = [(classes, wide), (positions, hidden_sum_dtype(inputs.hidden, chunking).itemsize)]
+    sums = [(classes, statistics_dtype(dtype)), (positions, hidden_sum_dtype(call))]
     excess = sum(
-        rows * features * (size - dtype.itemsize)
-        for rows, size in sums
-        if rows * features * size < logits
+        rows * features * (wide.itemsize - dtype.itemsize)
+        for rows, wide in sums
+        if rows * features * wide.itemsize < positions * classes * dtype.itemsize
     )
     room = (
         whole - min(excess, whole // 2) + max(policy.least_scratch_bytes, whole // _SCRATCH_SHARE)
     )
-    if count < positions:  # the kept states are copied
-        row_bytes += features * inputs.hidden.dtype.itemsize
-    most = chunking.chunk_size or max(1, policy.chunk_bytes // max(1, row_bytes))
-    most = min(most, max(1, room // max(1, row_bytes)))
+    most = call.chunk_size or policy.chunk_bytes // max(1, row_bytes)
+    return max(1, min(most, room // max(1, row_bytes)))
 
-    # Equal chunks, at a round size if one fits.
-    rows = -(-count // -(-count // most))
-    rounded = -(-rows // 64) * 64
-    return min(count, rounded) if rounded <= most else rows
+
+def _equal_spans(begin: int, end: int, most: int) -> list[slice]:
+    """At a round size, if one fits."""
+    if begin >= end:
+        return []
+    size = -(-(end - begin) // -(-(end - begin) // most))
+    size = rounded if (rounded := -(-size // 64) * 64) <= most else size
+    return [slice(start, min(end, start + size)) for start in range(begin, end, size)]
+
+
+def grid_for(call: Call, options: Options, count: int) -> Grid:
+    """For `count` kept rows.
+
+    Tiles do not depend on which gradients are wanted, so every pass computes the same logits and
+    statistics to the bit.
+    """
+    policy, (positions, features) = policy_for(call.hidden.device), call.hidden.shape
+    classes, most = real_classes(options, len(call.weight)), _rows_in_a_chunk(call, options, count)
+    if options.task == DIVERGENCE or is_fused(call, options):  # these take whole rows
+        return Grid(_equal_spans(0, count, most), [slice(0, classes)], scratch_bytes(call))
+
+    size, budget, least = logits_dtype(call).itemsize, policy.tile_bytes, policy.least_scratch_bytes
+    row_bytes = max(1, classes_of_a_rank(call, options)) * size
+    if call.low_memory:  # it never holds whole rows, so chunk_size counts as their bytes
+        most, budget = positions, min(budget, max(least, call.chunk_size * row_bytes or budget))
+    # Nearly square, unless the head is narrow. A copy of the block's states must fit too.
+    most = min(most, max(math.isqrt(budget // size // 2), budget // row_bytes))
+    most = min(most, max(64, budget // 2 // max(1, features * call.hidden.itemsize)))
+    seam = min(count, rows_under_dweight(call, options))
+    rows = _equal_spans(0, seam, most) + _equal_spans(seam, count, most)
+
+    # A class has its logits, and may have a rounded row of the weight and a float32 sum of its own.
+    per_class = max([1] + [at.stop - at.start for at in rows]) * size
+    per_class += per_class // 2 if size > call.dtype.itemsize else 0
+    per_class += features * call.dtype.itemsize if gemm.is_rounded(call.weight, call.dtype) else 0
+    per_class += features * 4 if len(rows) > 1 else 0
+    if call.dtype.itemsize == 2 and per_class > positions * size:  # a lone tile would save nothing
+        budget = min(budget, max(least, max(positions, features) * row_bytes // 4))
+    spans = gemm.class_tiles(classes, budget // per_class, call.hidden.device, call.dtype)
+    # The logits' GEMM cuts its own temporaries by this, so it too must be the same in every pass.
+    return Grid(rows, spans, min(max(least, positions * row_bytes // _SCRATCH_SHARE), budget // 2))
+
+
+def grid_for_kept_logits(call: Call, grid: Grid) -> Grid:
+    """Nothing is computed again, so a GEMM takes all the rows, and all the classes if it can."""
+    is_in_tiles = call.keeps == "overlay" or gemm.is_rounded(call.weight, call.dtype)
+    classes = grid.classes if is_in_tiles else [slice(0, grid.classes[-1].stop)]
+    return Grid([slice(0, at.stop) for at in grid.rows[-1:]], classes, scratch_bytes(call))

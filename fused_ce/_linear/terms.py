@@ -1,9 +1,16 @@
-"""What the chunk loop does with one chunk of logits: each loss, its gradient, and the reports."""
+"""The losses that one block of rows takes from its logits, a tile at a time.
+
+A tile is a shard on the same device: the kernels give its statistics, these are merged, and with
+the whole rows' statistics the kernels give its gradient. A call may have several terms on the same
+logits, as a divergence and a cross-entropy.
+"""
+
+import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._compat import replace
 from .._device import policy_for
 from .._kernels import operators
 from .._kernels.arguments import (
@@ -14,154 +21,239 @@ from .._kernels.arguments import (
     Options,
     gain_of,
     statistics_dtype,
+    statistics_rows,
 )
-from .._logits import targets as several_targets
+from .._logits import targets
 from .._parallel import exchange
-from .._parallel.token_stats import for_backward_of_a_shard, is_in_shard
 from . import gemm
-from .arguments import Chunking, Reports, RowResults, Upstream
-
-_IGNORED = -100
+from .call import Call, Results, Upstream, has_stats, is_fused
 
 
-def own_targets(target: Tensor, classes: int, options: Options) -> tuple[Tensor, Options]:
-    """For token statistics of this rank's columns alone. Another rank's target is ignored."""
-    own = Options(TOKEN_STATS, logit_scale=options.logit_scale, softcap=options.softcap)
-    if not options.total_classes:
-        return target, replace(own, ignore_index=options.ignore_index)
-    here = is_in_shard(target, options, classes)
-    return torch.where(here, target - options.class_offset, _IGNORED), replace(
-        own, ignore_index=_IGNORED
+class Tile(NamedTuple):
+    classes: slice
+    logits: Tensor
+    teacher: Tensor | None = None
+
+
+class Term:
+    """Of the rows in `span`. `call` and `upstream` hold packed rows."""
+
+    def __init__(
+        self, call: Call, options: Options, span: slice, upstream: Upstream, stats: Tensor | None
+    ) -> None:
+        self.call, self.options, self.span = call, options, span
+        self.upstream = Upstream(*[x if x is None else x[span] for x in upstream])
+        self.stats: Any = stats  # (statistics, rows), from `merge` or as forward saved them
+        self.pieces: list[Any] = []  # one from each tile that has been read
+        if call.target is None:  # the merge asks which rows are kept
+            self.target = call.hidden.new_zeros(span.stop - span.start, dtype=torch.int64)
+        else:
+            self.target = call.target[span].contiguous()
+
+    def placed(self, tile: Tile) -> Options:
+        return self.options._replace(class_offset=self.options.class_offset + tile.classes.start)
+
+
+class Loss(Term):
+    """Cross-entropy, or a divergence, which has no merge and so gets whole rows."""
+
+    def is_trained(self) -> bool:
+        return self.upstream.dloss is not None
+
+    def _times_share(self, x: Tensor) -> Tensor:
+        mix = self.call.mix
+        return x if mix is None else x * mix[int(self.options.task == CROSS_ENTROPY)]
+
+    def _call(self, tile: Tile) -> tuple[str, Inputs, Options]:
+        soft = tile.teacher if self.options.task == DIVERGENCE else None
+        if self.call.probabilities is not None:
+            soft = self.call.probabilities[self.span, tile.classes]
+            soft = (
+                soft if soft.stride(1) == 1 else soft.clone(memory_format=torch.contiguous_format)
+            )
+        target = None if self.call.target is None else self.target
+        inputs = Inputs(tile.logits, target, soft, self.call.class_weight)
+        return self.call.backend, inputs, self.placed(tile)
+
+    def read(self, tile: Tile) -> None:
+        if not tile.logits.numel():
+            self.pieces.append(exchange.no_statistics(tile.logits, len(tile.logits)))
+        elif not is_fused(self.call, self.options):
+            self.value, stats, *_ = operators.forward(*self._call(tile))
+            self.pieces.append(stats)
+
+    def merge(self) -> None:
+        def merged(messages: Tensor) -> Tensor:
+            inputs = Inputs(messages, self.target, weight=self.call.class_weight)
+            self.value, stats, *_ = operators.merge(
+                self.call.backend, inputs, self.options, messages=messages
+            )
+            return stats
+
+        if len(self.pieces) > 1:
+            self.pieces = [merged(torch.stack(self.pieces).flatten(1))]
+        if self.call.group is not None:
+            self.pieces = [merged(exchange.gather(self.call.group, self.pieces[0].view(-1)))]
+        self.stats = self.pieces[0] if self.pieces else None
+
+    def results(self, others: Results) -> Results:
+        loss = self._times_share(self.value)
+        return others._replace(loss=loss if others.loss is None else others.loss + loss)
+
+    def write_gradient(self, tile: Tile, out: Tensor) -> None:
+        assert self.upstream.dloss is not None
+        stats, upstream = self.stats, self._times_share(self.upstream.dloss).contiguous()
+        if is_fused(self.call, self.options):
+            self.value = operators.forward_into(*self._call(tile), upstream=upstream, gradient=out)
+        else:
+            operators.backward(*self._call(tile), stats, upstream, out)
+
+
+class TokenStats(Term):
+    """With the two other reports, which take more reads of each tile."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.target = self.target.view(len(self.target), -1)
+        self.is_in_forward = self.stats is None
+        self.totals: list[Tensor] = []
+        self.of_the_top: list[list[targets.Piece]] = []
+
+    def is_trained(self) -> bool:
+        return any(x is not None for x in self.upstream[1:])
+
+    def _kernel_suffices(self, tile: Tile) -> bool:
+        has_whole_rows = tile.logits.shape[1] == self.options.total_classes
+        return self.target.shape[1] == 1 and has_whole_rows and self.call.group is None
+
+    def read(self, tile: Tile) -> None:
+        backend, logits, options = self.call.backend, tile.logits, self.placed(tile)
+        if self._kernel_suffices(tile):
+            self.found = targets.of_whole_rows(backend, logits, self.target, options)
+            prediction: Any = self.found.prediction
+        else:
+            if not self.pieces:
+                self.logits = targets.no_logits(logits, self.target, options, 0)
+            piece, self.logits = targets.read(backend, logits, self.target, options, self.logits)
+            self.pieces.append(piece)
+            prediction = piece.prediction
+        if self.call.reports_log_collision:  # the top class's term is left out, to keep the digits
+            top, unused = prediction[:, None], logits[:, :1]
+            both = (options, _doubled(options))
+            self.of_the_top.append([targets.read(backend, logits, top, x, unused)[0] for x in both])
+        if self.call.reports_mean_logit:
+            step = policy_for(logits.device).block_elements // logits.shape[1]
+            wide = statistics_dtype(logits.dtype)
+            blocks = (logits[at].to(wide) for at in gemm.spans(len(logits), step))
+            self.totals.append(torch.cat([targets.capped(x, options).sum(1) for x in blocks]))
+
+    def merge(self) -> None:
+        if self.pieces:
+            whole, group = targets.merge(self.pieces, self.options), self.call.group
+            self.found = targets.finish(whole, self.logits, self.target, self.options, group)
+        self.stats = self.found.stats
+
+    def results(self, others: Results) -> Results:
+        options, value = self.options, self.found.value
+        found = Results(others.loss, value[:-2].T, value[-2], value[-1], self.found.prediction)
+        if self.totals:
+            per_class = gain_of(options) / options.total_classes
+            found = found._replace(mean_logit=torch.stack(self.totals).sum(0) * per_class)
+        if self.of_the_top:  # doubling the logits squares each term of the sum
+            pairs = zip(
+                zip(*self.of_the_top, strict=True), (options, _doubled(options)), strict=True
+            )
+            single, double = (targets.merge([*x], each).stats[1].log1p() for x, each in pairs)
+            found = found._replace(log_collision=double - 2 * single)
+        return found
+
+    @functools.cached_property
+    def _gradient(self) -> targets.Gradient:
+        upstream, options = dense(self.upstream, self.target), self.options
+        return targets.gradient(self.stats, upstream, self.target, options, options.total_classes)
+
+    def write_gradient(self, tile: Tile, out: Tensor) -> None:
+        backend, options, stats = self.call.backend, self.placed(tile), self.stats[:4]
+        if self.is_in_forward:  # the targets' columns would be rounded before they cancel
+            upstream = dense(self.upstream, self.target[:, :1])
+            gradient = targets.Gradient(stats, upstream, out.new_zeros(()))
+        elif self._kernel_suffices(tile):
+            inputs = Inputs(tile.logits, self.target.view(-1))
+            upstream = dense(self.upstream, self.target)
+            operators.backward(backend, inputs, options, stats, upstream, out)
+            return
+        else:
+            gradient = self._gradient
+        targets.write_gradient(backend, tile.logits, self.target, options, gradient, out)
+
+
+Block = list[Loss | TokenStats]  # the terms of one block of rows
+
+
+def _doubled(options: Options) -> Options:
+    return options._replace(logit_scale=2 * options.logit_scale, softcap=2 * options.softcap)
+
+
+def dense(upstream: Upstream, target: Tensor) -> Tensor:
+    """The gradients of token statistics, as K + 2 rows."""
+    given, (positions, count) = upstream[1:], target.shape
+    zero = next(x for x in given if x is not None).new_zeros(())
+    pairs = zip(given, (count, 1, 1), strict=True)
+    return torch.cat(
+        [(zero.expand(positions, n) if x is None else x.view(-1, n)).T for x, n in pairs]
     )
 
 
-def dense_upstream(upstream: Upstream, target: Tensor) -> several_targets.Upstream:
-    """With zeros for the token statistics that have no gradient."""
-    if all(x is not None for x in upstream):
-        return several_targets.Upstream(*upstream)  # type: ignore[arg-type]
-    zero = next(x for x in upstream if x is not None).new_zeros(())
-    shapes = (target.shape, target.shape[:1], target.shape[:1])
-    pairs = zip(upstream, shapes, strict=True)
-    return several_targets.Upstream(*[zero.expand(shape) if x is None else x for x, shape in pairs])
-
-
-def _token_stats(chunk: Inputs, chunking: Chunking, options: Options) -> RowResults:
-    logits, target = chunk.logits, chunk.target
-    if options.task == DIVERGENCE or target is None:
-        target = logits.new_full((len(logits),), options.ignore_index, dtype=torch.int64)
-    target, own = own_targets(target.view(len(logits), -1), logits.shape[1], options)
-    call = (chunking.backend, logits, target, own)
-    log_prob, found = several_targets.statistics(*call, chunking.normalized)
-    _, entropy, logsumexp = found.value.unbind()
-    return RowResults(
-        log_prob=log_prob,
-        entropy=entropy,
-        logsumexp=logsumexp,
-        prediction=found.prediction,
-        token_stats=found.stats.T,
+def _options_of_terms(call: Call, options: Options) -> list[tuple[Options, int]]:
+    """Each with the number of statistics that it saves for a row."""
+    _, ignore_index, offset, total = options[:4]
+    plain = Options(
+        CROSS_ENTROPY, ignore_index, offset, total, 0.0, options.logit_scale, options.softcap
     )
-
-
-def _mean_logit(logits: Tensor, options: Options) -> Tensor:
-    wide, means = statistics_dtype(logits.dtype), []
-    step = policy_for(logits.device).block_elements // logits.shape[1]
-    for span in gemm.spans(len(logits), step):  # in blocks, since they are widened
-        u = several_targets.capped(logits[span].to(wide), options)
-        means.append(u.mean(1))
-    return torch.cat(means) * gain_of(options)
-
-
-def _log_collision(logits: Tensor, prediction: Tensor, backend: str, options: Options) -> Tensor:
-    """Doubling the logits turns a probability p into p² / Σp². The largest loses no digits."""
-
-    def log_prob(factor: int) -> Tensor:
-        scale, cap = factor * options.logit_scale, factor * options.softcap
-        scaled = Options(CROSS_ENTROPY, logit_scale=scale, softcap=cap)
-        return -operators.forward(backend, Inputs(logits, prediction), scaled).value
-
-    return 2 * log_prob(1) - log_prob(2)
-
-
-def read(chunk: Inputs, reports: Reports, chunking: Chunking, options: Options) -> RowResults:
-    """The token statistics, if they are the task or are asked for, and the other reports."""
-    logits = chunk.logits
-    if not (options.task == TOKEN_STATS or reports.token_stats) or not logits.shape[1]:
-        return RowResults()
-    found = _token_stats(chunk, chunking, options)
-    prediction = found.prediction
-    assert prediction is not None
-    if reports.token_stats:
-        found = found._replace(top_logit=logits.gather(1, prediction[:, None]).view(-1))
-    if reports.mean_logit:
-        found = found._replace(mean_logit=_mean_logit(logits, options))
-    if reports.log_collision:
-        collision = _log_collision(logits, prediction, chunking.backend, options)
-        found = found._replace(log_collision=collision)
+    size = 0 if is_fused(call, options) else statistics_rows(options.task)
+    found = [] if options.task == TOKEN_STATS else [(options, size)]
+    if call.mix is not None:  # the labels' cross-entropy takes no temperature
+        scale, cap = (each * options.temperature for each in (plain.logit_scale, plain.softcap))
+        found += [(plain._replace(logit_scale=scale, softcap=cap), 4)]
+    if has_stats(call, options):
+        found += [(plain._replace(task=TOKEN_STATS), 4 + count_targets(call))]
     return found
 
 
-def loss(
-    chunk: Inputs, upstream: Upstream | None, chunking: Chunking, options: Options
-) -> RowResults:
-    """Cross-entropy or a divergence. Given `upstream`, the gradient is written over the logits."""
-    call = (chunking.backend, chunk, options)
-    if chunking.group is not None:
-        messages = exchange.gather(chunking.group, exchange.local_statistics(*call).view(-1))
-        found = operators.merge(*call, messages=messages)
-    elif options.task == DIVERGENCE:
-        found = operators.forward(*call)
-    elif upstream is None:
-        return RowResults(operators.forward(*call).value)
-    else:
-        assert upstream.value is not None
-        value = operators.forward_into(*call, upstream=upstream.value, gradient=chunk.logits)
-        return RowResults(value)
-    if upstream is not None:
-        write_gradient(chunk, found.stats, upstream, chunking, options)
-    return RowResults(found.value, loss_stats=found.stats.T)
+def count_targets(call: Call) -> int:
+    return 1 if call.target is None or call.target.dim() == 1 else call.target.shape[1]
 
 
-def write_gradient(
-    chunk: Inputs, stats: Tensor | None, upstream: Upstream, chunking: Chunking, options: Options
-) -> None:
-    """Over the logits, from the statistics that forward saved, if it did."""
-    logits = chunk.logits
-    if not logits.shape[1]:
+def allocate_stats(call: Call, options: Options) -> Tensor:
+    count = sum(size for _, size in _options_of_terms(call, options))
+    return call.hidden.new_empty((call.hidden.shape[0], count), dtype=statistics_dtype(call.dtype))
+
+
+def terms_of(
+    call: Call, options: Options, span: slice, upstream: Upstream, saved: Tensor | None = None
+) -> Block:
+    own, sizes = zip(*_options_of_terms(call, options), strict=True)
+    stats = [None] * len(own) if saved is None else saved[span].T.contiguous().split(sizes)
+    return [
+        (TokenStats if each.task == TOKEN_STATS else Loss)(call, each, span, upstream, part)
+        for each, part in zip(own, stats, strict=True)
+    ]
+
+
+def results_of(terms: Block) -> tuple[Results, Tensor | None]:
+    """And the statistics to save, by row."""
+    results = functools.reduce(lambda others, term: term.results(others), terms, Results())
+    stats = [term.stats for term in terms if term.stats is not None]
+    return results, (torch.cat(stats) if len(stats) > 1 else stats[0]).T if stats else None
+
+
+def write_gradient(terms: Block, tile: Tile, out: Tensor) -> None:
+    """The sum of the terms' gradients. `out` may be the logits, so it is written last."""
+    if not out.numel():
         return
-    if stats is None:
-        loss(chunk, upstream, chunking, options)
-    elif options.task == TOKEN_STATS:
-        assert chunk.target is not None
-        target, own = own_targets(chunk.target, logits.shape[1], options)
-        stats = stats if chunking.group is None else for_backward_of_a_shard(stats)
-        call = (chunking.backend, logits, target, own, stats, dense_upstream(upstream, target))
-        several_targets.gradient(*call, normalized=chunking.normalized, inplace=True)
-    else:
-        assert upstream.value is not None
-        operators.backward_into(
-            chunking.backend, chunk, options, stats=stats, upstream=upstream.value, gradient=logits
-        )
-
-
-def write_softmax_off_target(
-    chunk: Inputs, found: RowResults, upstream: Upstream, chunking: Chunking, options: Options
-) -> RowResults:
-    """The gradient of logsumexp, less its target columns, whose logits it returns.
-
-    Those columns wait for backward, since here they would be rounded before they cancel.
-    """
-    logits, target = chunk.logits, chunk.target
-    if found.token_stats is None:  # an empty shard
-        return RowResults()
-    assert target is not None
-    target, own = own_targets(target, logits.shape[1], options)
-    columns = several_targets.columns_of(target, own)
-    at_targets, first = logits.gather(1, columns), target[:, :1].contiguous()
-    if target.shape[1] > 1:  # an ignored entry repeats a kept one, as it will in backward
-        columns = torch.where(target != own.ignore_index, columns, columns.amax(1, keepdim=True))
-    stats = found.token_stats.T
-    stats = stats if chunking.group is None else for_backward_of_a_shard(stats)
-    call = (chunking.backend, logits, first, own, stats)
-    several_targets.gradient(*call, dense_upstream(upstream, first), inplace=True)
-    several_targets.write_columns(logits, columns, logits.new_zeros(()))
-    return RowResults(target_logits=at_targets)
+    *others, last = [term for term in terms if term.is_trained()]
+    parts = [torch.empty_like(out) for _ in others]
+    for term, part in zip((*others, last), (*parts, out), strict=True):
+        term.write_gradient(tile, part)
+    for part in parts:
+        out += part

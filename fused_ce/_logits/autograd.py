@@ -11,21 +11,19 @@ from .._compat import bare_apply, replace
 from .._inplace import aliases_allowed, claim
 from .._kernels import operators, reference
 from .._kernels.arguments import (
-    CROSS_ENTROPY,
     DIVERGENCE,
     KERNEL_DTYPES,
-    TOKEN_STATS,
     Inputs,
     Results,
+    real_classes,
     with_roles_swapped,
 )
 from .._kernels.library import raise_if_out_of_memory
 from .._layout import fold, fold_like
 from .._options import flat, flat_if_given, on_device
 from .._parallel import exchange
-from .._parallel.token_stats import for_backward_of_a_shard
 from .._saved import guarded, restore, save, saveable
-from . import targets as several_targets
+from . import targets
 from .route import Plan
 
 
@@ -62,10 +60,9 @@ class FusedLoss(torch.autograd.Function):
         divisor = denominator if divisor is None else divisor
         keep(logits, target, soft_target, weight, sample_weight, divisor, stats)
         if prediction is not None:
-            ctx.mark_non_differentiable(stats)
             if not torch.compiler.is_compiling():
                 ctx.set_materialize_grads(False)
-            return value, prediction, stats
+            return value, prediction
         return value if value.dtype is plan.dtype else value.to(plan.dtype)
 
     @staticmethod
@@ -75,7 +72,7 @@ class FusedLoss(torch.autograd.Function):
         plan = ctx.plan
         saved = ctx.saved_tensors if plan.direct else restore(ctx)
         logits, target, soft_target, weight, sample_weight, divisor, stats = saved
-        if plan.shard is not None:
+        if plan.group is not None:
             exchange.refuse_higher_order()
         elif is_higher_order(upstream):
             inputs = Inputs(logits, target, soft_target, weight, sample_weight, divisor)
@@ -127,7 +124,7 @@ def prepare(
         soft_target, target = fold_like(target, plan.axis, logits), None
     if target is not None:
         indices = flat(target, torch.int64)
-        target = indices.view(-1, target.shape[-1]) if plan.several_targets else indices
+        target = indices.view(-1, target.shape[-1]) if plan.by_targets else indices
     inputs = Inputs(
         logits,
         target,
@@ -150,31 +147,34 @@ def apply(inputs: Inputs, plan: Plan) -> Any:
     found = FusedLoss.apply(*inputs, plan)
     if isinstance(found, Tensor):
         return guarded(found, *inputs)
-    value, prediction, stats = found
-    return guarded(value, *inputs), prediction, stats
+    value, prediction = found
+    return guarded(value, *inputs), prediction
 
 
 def _unpadded(tensor: Tensor, plan: Plan) -> Tensor:
-    if plan.shard is None or plan.shard.columns == tensor.shape[-1]:
-        return tensor
-    return tensor[..., : plan.shard.columns]
+    columns = real_classes(plan.options, tensor.shape[-1])
+    return tensor if columns == tensor.shape[-1] else tensor[..., :columns]
 
 
 def _forward(ctx: Any, inputs: Inputs, plan: Plan) -> Results:
     backend, options, reduction = plan.backend, plan.options, plan.reduction
-    if plan.shard is not None and options.task == CROSS_ENTROPY:
-        inputs = replace(inputs, logits=_unpadded(inputs.logits, plan))
-        return exchange.sharded_forward(backend, inputs, options, reduction, plan.shard.group)
-    if plan.several_targets:
-        return several_targets.forward(backend, inputs, options)
+    logits, target = _unpadded(inputs.logits, plan), inputs.target
+    if plan.by_targets:
+        assert target is not None
+        unread = targets.no_logits(logits, target, options, logits.shape[-1])
+        found = targets.read(backend, logits, target, options, unread)
+        return targets.finish(*found, target, options, plan.group)
+    if plan.group is not None:
+        inputs = replace(inputs, logits=logits)
+        return exchange.sharded_forward(backend, inputs, options, reduction, plan.group)
     if plan.guess is None:
         return operators.forward(backend, inputs, options, reduction=reduction, dtype=plan.dtype)
-    found, expected = operators.two_pass(
+    results, expected = operators.two_pass(
         backend, inputs, options, reduction=reduction, guess=plan.guess, dtype=plan.dtype
     )
     # Not saved with the rest: the first backward gives it away, and a second must not find it.
-    ctx.written = found.gradient, expected
-    return found
+    ctx.written = results.gradient, expected
+    return results
 
 
 def _for_kernels(upstream: Tensor, dtype: torch.dtype) -> Tensor:
@@ -193,24 +193,21 @@ def _backward(ctx: Any, inputs: Inputs, plan: Plan, stats: Tensor, upstream: Ten
     real = _unpadded(logits, plan)
     if real.numel() == 0:
         return torch.zeros_like(logits)
-    if plan.shard is not None and plan.options.task == TOKEN_STATS:
-        stats = for_backward_of_a_shard(stats)
-    call = (plan.backend, replace(inputs, logits=real), plan.options)
-    if gradient is None and real is logits:
-        backward = several_targets.backward if plan.several_targets else operators.backward
-        return backward(*call, stats=stats, upstream=upstream)
-    gradient = torch.empty_like(logits) if gradient is None else gradient
     if real is not logits:
+        gradient = torch.empty_like(logits) if gradient is None else gradient
         gradient[..., real.shape[-1] :] = 0
-    operators.backward_into(
-        *call,
-        stats=stats,
-        upstream=upstream,
-        gradient=_unpadded(gradient, plan),
-        expected_upstream=expected,
-        seen_upstream=plan.guess if plan.learns_guess and isinstance(plan.guess, Tensor) else None,
-    )
-    return gradient
+    backend, options = plan.backend, plan.options
+    out = None if gradient is None else _unpadded(gradient, plan)
+    if plan.by_targets:
+        target, classes = inputs.target, options.total_classes or logits.shape[-1]
+        assert target is not None
+        found = targets.gradient(stats, upstream, target, options, classes)
+        out = targets.write_gradient(backend, real, target, options, found, out)
+    else:
+        seen = plan.guess if plan.learns_guess and isinstance(plan.guess, Tensor) else None
+        inputs = replace(inputs, logits=real)
+        out = operators.backward(backend, inputs, options, stats, upstream, out, expected, seen)
+    return out if gradient is None else gradient
 
 
 def _teacher_gradient(inputs: Inputs, plan: Plan, stats: Tensor, upstream: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The drop-in loss: looks up each call's plan, and follows it."""
 
 import inspect
+import math
 import warnings
 from typing import Any, NamedTuple
 
@@ -13,17 +14,24 @@ from .._compat import may_autocast
 from .._device import is_autocast
 from .._kernels import reference
 from .._kernels.choice import Explanation, choose, choose_for
+from .._layout import position_shape
 from .._options import (
+    check_class_weight,
     check_expected_grad,
+    check_flag,
+    check_index_target,
     check_reduction,
     check_sample_weight,
+    checked_class_dim,
+    class_dim,
+    loss_dtype,
+    make_options,
     on_device,
 )
-from .._parallel import dtensor
+from .._parallel import dtensor, exchange
 from . import autograd, scriptable
 from .call import modern_arguments, plan_cross_entropy
-from .route import Path, Plan, describe, look_up
-from .sharded import vocab_parallel_cross_entropy
+from .route import Path, Plan, describe, look_up, plan_checked
 
 
 class LastUpstream(NamedTuple):
@@ -83,7 +91,7 @@ def cross_entropy(
     if type(input) is not Tensor and dtensor.is_class_sharded(input, target, weight, dim):
         # The shard's version counter is not the DTensor's, so it is never overwritten.
         return dtensor.on_shards(
-            vocab_parallel_cross_entropy, input, target, dim=dim, weight=weight,
+            of_a_shard, input, target, dim=dim, weight=weight,
             ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing,
             out_dtype=out_dtype, denominator=denominator, logit_scale=logit_scale, softcap=softcap,
             z_loss=z_loss, sample_weight=sample_weight,
@@ -122,6 +130,51 @@ def cross_entropy(
 
 _compat.scripted_as(cross_entropy, scriptable.cross_entropy)
 SIGNATURE = inspect.signature(cross_entropy)
+
+
+def of_a_shard(
+    input: Tensor,
+    target: Tensor,
+    shard: exchange.Shard,
+    *,
+    dim: int | None,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    out_dtype: torch.dtype | None,
+    denominator: float | Tensor | None,
+    sample_weight: Tensor | None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    inplace_backward: bool = False,
+    expected_grad: float | Tensor | None = None,
+    **numbers: Any,
+) -> Tensor:
+    """The same loss on one rank's classes. torch cannot judge this call, so we check it."""
+    dim = class_dim(input.dim(), None) if dim is None else dim
+    # The size of this rank's message has to be right even when an argument is not.
+    has_dim = isinstance(dim, int) and -input.dim() <= dim < input.dim()
+    count = math.prod(position_shape(input, dim % input.dim())) if has_dim else target.numel()
+    with exchange.failing_together(shard, input, count):
+        numbers["ignore_index"], reduction, numbers["label_smoothing"] = modern_arguments(
+            size_average, ignore_index, reduce, reduction, label_smoothing
+        )
+        axis = checked_class_dim(input, dim, may_be_empty=True)
+        check_index_target(target, position_shape(input, axis), input.device)
+        check_sample_weight(sample_weight, target.shape, input.device)
+        check_class_weight(weight, shard.vocab_size, input.device)
+        check_reduction(reduction, denominator, out_dtype)
+        check_flag("inplace_backward", inplace_backward)
+        check_expected_grad(expected_grad)
+        exchange.check_denominator(denominator)
+        options = exchange.place(shard, make_options(**numbers), input, target)
+        dtype = loss_dtype(input.dtype, is_autocast(input.device), out_dtype)
+        plan = plan_checked(
+            options, input, axis, reduction, dtype, target, shard=shard, inplace=inplace_backward
+        )
+        inputs, plan = autograd.prepare(plan, input, target, weight, sample_weight, denominator)
+    return autograd.by_position(autograd.apply(inputs, plan), plan)
 
 
 def explain(input: Tensor, target: Tensor, **options: Any) -> Explanation:

@@ -1,7 +1,5 @@
 """Kullback-Leibler and Jensen-Shannon divergences between two sets of logits."""
 
-from typing import Any
-
 from torch import Tensor
 
 from .._kernels import reference
@@ -17,7 +15,7 @@ from .._options import (
     target_from_mask,
 )
 from . import autograd
-from .route import Mode, Path, Plan, Spec, describe, look_up, route, spec_of
+from .route import Path, plan_checked
 
 
 def kl_div_with_logits(
@@ -54,16 +52,6 @@ def kl_div_with_logits(
     return divergence(input, target_logits, axis, options, reduction, mask, denominator)
 
 
-def _plan(
-    mode: Mode, options: Options, axis: int, reduction: str, student: Any, teacher: Any, *rest: Any
-) -> Plan:
-    logits, others = Spec(*student), tuple(spec_of(each) for each in rest)
-    dtype = statistics_dtype(logits.dtype)
-    return route(
-        mode, options, logits, axis, reduction, dtype, teacher=Spec(*teacher), others=others
-    )
-
-
 def divergence(
     input: Tensor,
     teacher: Tensor,
@@ -74,8 +62,8 @@ def divergence(
     denominator: float | Tensor | None,
 ) -> Tensor:
     """From checked arguments."""
-    described = [describe(each) for each in (input, teacher, mask, denominator)]
-    plan = look_up(_plan, options, axis, reduction, *described)
+    dtype = statistics_dtype(input.dtype)
+    plan = plan_checked(options, input, axis, reduction, dtype, mask, denominator, teacher=teacher)
     target = None if mask is None else target_from_mask(mask)
     if plan.path is Path.OPERATORS:
         prepared = autograd.prepare(plan, input, target, denominator=denominator, teacher=teacher)

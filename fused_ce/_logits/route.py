@@ -29,6 +29,7 @@ from .._kernels.library import encode
 from .._kernels.schemas import Operators
 from .._kernels.self_check import Capturing
 from .._layout import folded_shape, without
+from .._parallel.exchange import Shard
 
 # Beyond these, the kernels gain more from flat positions than the view costs.
 _MOST_SEQUENCES, _MOST_UNFLATTENED_LOGITS = 64, 1 << 16
@@ -61,11 +62,6 @@ class Path(enum.Enum):
     STOCK = enum.auto()  # torch's own loss
 
 
-class Shard(NamedTuple):
-    group: str
-    columns: int  # without the padding
-
-
 class Plan(NamedTuple):
     """All of a call but its tensors."""
 
@@ -79,8 +75,8 @@ class Plan(NamedTuple):
     positions: tuple[int, ...] = ()
     folded_shape: tuple[int, ...] | None = None
     is_prepared: bool = False  # the tensors are as the operators take them
-    several_targets: bool = False  # the target is (positions, K)
-    shard: Shard | None = None
+    by_targets: bool = False  # token statistics by targets.py, for K targets or a shard
+    group: str | None = None  # over which the classes are split
     inplace: bool = False
     two_pass: bool = False
     # Where forward and backward are one operator each: those, with their constant arguments.
@@ -206,8 +202,8 @@ def route(
     weight: Spec | None = None,
     others: tuple[Spec | None, ...] = (),
     has_denominator: bool = False,
-    several_targets: bool = False,
-    shard: Shard | None = None,
+    by_targets: bool = False,
+    group: str | None = None,
     inplace: bool = False,
     has_guess: bool = False,
 ) -> Plan:
@@ -221,9 +217,9 @@ def route(
         return Plan(path, backend, reason, options, reduction, dtype, axis, positions, **fields)
 
     size = math.prod(logits.shape)
-    if size == 0 and shard is None:
+    if size == 0 and group is None:
         return plan(Path.COMPOSED, "torch", "the input is empty, so there is no kernel to run")
-    if shard is None:
+    if group is None:
         operands = given(probabilities, teacher, weight)
         constants = given(target, probabilities, weight, *others)
         if reason := _fallback_reason(mode, logits, operands, constants):
@@ -232,17 +228,17 @@ def route(
     name, reason = choose_given(mode.forced_backend, logits.device, reason)
     backend = BACKENDS[name]
     # The compiler fuses torch operations better than the torch backend can.
-    may_compose = not backend.has_kernels and shard is None
+    may_compose = not backend.has_kernels and group is None
     if may_compose and (mode.compiling or _too_small_for_blocks(logits, axis)):
         return plan(Path.COMPOSED, name, reason)
 
     assert logits.strides is not None
     shape = folded_shape(logits.shape, logits.strides, axis) if size else None
-    fields = {"folded_shape": shape, "several_targets": several_targets, "shard": shard}
+    fields = {"folded_shape": shape, "by_targets": by_targets, "group": group}
     # The compiler plans its own buffers. Hooks are there to free memory, and hide who else uses it.
     if mode.compiling or mode.has_hooks:
         return plan(Path.OPERATORS, name, reason, **fields)
-    inplace = inplace and (backend.has_kernels or shard is not None)
+    inplace = inplace and (backend.has_kernels or group is not None)
     two_pass = (
         has_guess
         and mode.grad_enabled
@@ -250,7 +246,7 @@ def route(
         and reduction != "none"
         and size * logits.dtype.itemsize >= backend.least_two_pass_bytes
     )
-    is_direct = not (several_targets or shard or inplace or two_pass or teacher)
+    is_direct = not (by_targets or group is not None or inplace or two_pass or teacher)
     is_prepared = (
         _needs_no_view(logits, axis, shape, reduction)
         and _is_contiguous(target, torch.int64)
@@ -269,3 +265,41 @@ def route(
         two_pass=two_pass,
         direct=direct if is_direct else None,
     )
+
+
+def _plan_checked(
+    mode: Mode,
+    options: Options,
+    axis: int,
+    reduction: str,
+    dtype: torch.dtype,
+    group: str | None,
+    by_targets: bool,
+    inplace: bool,
+    *described: Any,
+) -> Plan:
+    logits, teacher, *others = [spec_of(each) for each in described]
+    assert logits is not None
+    how: dict[str, Any] = {"group": group, "by_targets": by_targets, "inplace": inplace}
+    return route(
+        mode, options, logits, axis, reduction, dtype, teacher=teacher, others=(*others,), **how
+    )
+
+
+def plan_checked(
+    options: Options,
+    input: Tensor,
+    axis: int,
+    reduction: str,
+    dtype: torch.dtype,
+    *constants: object,
+    teacher: Tensor | None = None,
+    shard: Shard | None = None,
+    count: int = 0,
+    inplace: bool = False,
+) -> Plan:
+    """For the losses that check their own arguments. Token statistics have `count` targets."""
+    group, by_targets = None if shard is None else shard.group, count > (1 if shard is None else 0)
+    described = [describe(each) for each in (input, teacher, *constants)]
+    how = (group, by_targets, inplace)
+    return look_up(_plan_checked, options, axis, reduction, dtype, *how, *described)

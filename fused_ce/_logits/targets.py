@@ -1,69 +1,41 @@
-"""Token statistics for K targets at each position, from the kernels for one.
+"""Token statistics for K targets at each position, whether or not a row's classes come in pieces.
 
-The kernel is given the likeliest target, the only one that can be confident. The others' log_prob
-follows from their distance to it, and their columns of the gradient are computed apart.
-
-`target` is (positions, K). Without `normalized`, a target's value is its logit, after any scale
-and cap, in place of its log-probability.
+A piece is a tile or a rank's shard, and starts at `options.class_offset`. `target` is
+(positions, K). The kernel sums over the classes, and the targets' own columns are computed here.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from .._compat import replace
-from .._device import policy_for
+from .._compat import group_named
 from .._kernels import operators
 from .._kernels.arguments import Inputs, Options, Results, gain_of, statistics_dtype
+from .._kernels.blocks import log_of_sum, merge_excesses
 from .._kernels.checks import check_targets
+from .._kernels.library import Operator
+from .._parallel import exchange
 
 # Up to this many classes for each target, a table of all classes is faster than a sort.
 _CLASSES_PER_TARGET_IN_A_TABLE = 16
+_NO_CLASS = 2**53  # after every class, and exact in float64
 
 
-class Upstream(NamedTuple):
-    """The gradients of the three fields."""
+class Piece(NamedTuple):
+    """What some of a row's classes add up to."""
 
-    targets: Tensor  # (positions, K)
-    entropy: Tensor
-    logsumexp: Tensor
-
-
-def split_rows(rows: Tensor) -> Upstream:
-    """From K rows for the targets, then one for the entropy and one for logsumexp."""
-    targets, entropy, logsumexp = rows.split([rows.shape[0] - 2, 1, 1])
-    return Upstream(targets.T, entropy.squeeze(0), logsumexp.squeeze(0))
+    stats: Tensor  # (4, positions): the kernel's max, excess and entropy sum, and the top raw logit
+    prediction: Tensor  # counted in the whole vocabulary
 
 
-def join_rows(targets: Tensor, entropy: Tensor, logsumexp: Tensor) -> Tensor:
-    return torch.cat([targets.T, entropy[None], logsumexp[None]])
+class Gradient(NamedTuple):
+    """The logits' gradient, ready to be written into any piece."""
 
-
-def columns_of(target: Tensor, options: Options) -> Tensor:
-    """An ignored entry stands for column 0."""
-    if options.ignore_index < 0:  # in one launch
-        return target.clamp(min=0)
-    return torch.where(target == options.ignore_index, 0, target)
-
-
-def _logits_at(logits: Tensor, columns: Tensor) -> Tensor:
-    """(positions, K), in the statistics' dtype. Folded logits may have three dimensions."""
-    found = logits.gather(-1, columns.view(*logits.shape[:-1], -1))
-    return found.view(-1, columns.shape[-1]).to(statistics_dtype(logits.dtype))
-
-
-def write_columns(logits: Tensor, columns: Tensor, values: Tensor) -> Tensor:
-    """Not by scatter_, which on the CPU makes a float32 copy of 16-bit logits."""
-    rows, inner = torch.arange(columns.shape[0], device=columns.device)[:, None], logits.shape[-2]
-    places = (rows,) if logits.dim() == 2 else (rows // inner, rows % inner)
-    return logits.index_put_((*places, columns), values.to(logits.dtype))
-
-
-def _likeliest(x: Tensor, kept: Tensor) -> Tensor:
-    """(positions, 1): which of the K entries it is. A kept one wins, even at -inf."""
-    keys = x.clamp(min=torch.finfo(x.dtype).min).masked_fill_(~kept, -torch.inf)
-    return keys.max(1, keepdim=True).indices
+    stats: Tensor
+    upstream: Tensor  # (3, positions), for a kernel that is given no target
+    at_targets: Tensor  # (positions, K): the whole gradient in each target's column
 
 
 def capped(x: Tensor, options: Options) -> Tensor:
@@ -71,149 +43,179 @@ def capped(x: Tensor, options: Options) -> Tensor:
     return (x * (options.logit_scale / options.softcap)).tanh_() if options.softcap > 0 else x
 
 
-def statistics(
-    backend: str, logits: Tensor, target: Tensor, options: Options, normalized: bool = True
-) -> tuple[Tensor, Results]:
-    """Each target's value, and the kernel's results."""
-    if target.shape[1] == 1 and normalized:
-        found = operators.forward(backend, Inputs(logits, target.view(-1)), options)
-        return split_rows(found.value).targets, found
-    check_targets(target, options.ignore_index, logits.shape[-1])
-    x, kept = _logits_at(logits, columns_of(target, options)), target != options.ignore_index
-    best = _likeliest(x, kept)
-    found = operators.forward(backend, Inputs(logits, target.gather(1, best).view(-1)), options)
-    values = capped(x, options)
-    if normalized:  # both terms are at most 0, so nothing cancels
-        distance = (values - values.gather(1, best)).masked_fill_(x == x.gather(1, best), 0)
-        values = torch.add(split_rows(found.value).targets, distance, alpha=gain_of(options))
-    else:
-        values = values * gain_of(options)
-    return values.masked_fill_(~kept, 0), found
+def columns_of(target: Tensor, options: Options) -> Tensor:
+    """Counted from the piece's first class. An ignored target is in no piece."""
+    columns = target - options.class_offset if options.class_offset else target
+    return (
+        columns if options.ignore_index < 0 else columns.where(target != options.ignore_index, -1)
+    )
 
 
-def sum_over_repeats(values: Tensor, columns: Tensor, classes: int) -> Tensor:
-    """Gives each entry the sum of `values` over the entries that name its column."""
-    count = columns.shape[1]
+def _gather(logits: Tensor, columns: Tensor) -> Tensor:
+    """Folded logits may have three dimensions."""
+    return logits.gather(-1, columns.view(*logits.shape[:-1], -1)).view(columns.shape)
+
+
+def write_columns(logits: Tensor, columns: Tensor, values: Tensor) -> None:
+    """Those that these logits have, with no wait for the host. Repeats must agree."""
+    inside = columns.clamp(0, logits.shape[-1] - 1)
+    here = inside == columns
+    values = torch.where(here, values.to(logits.dtype), _gather(logits, inside))
+    if (count := columns.shape[1]) > 1:  # the others repeat an entry that is here, if any is
+        first = here.max(1, keepdim=True).indices
+        entries = torch.where(here, torch.arange(count, device=here.device), first)
+        inside, values = inside.gather(1, entries), values.gather(1, entries)
+    if logits.itemsize == 2:  # or a CPU would make a float32 copy of them
+        logits, values = logits.view(torch.int16), values.view(torch.int16)
+    shape = (*logits.shape[:-1], count)
+    logits.scatter_(-1, inside.view(shape), values.view(shape))
+
+
+def _likeliest(target: Tensor, x: Tensor, candidates: Tensor) -> Tensor:
+    """(positions, 1): the candidate with the largest logit, even if that is -inf."""
+    if target.shape[1] == 1:
+        return target
+    keys = x.clamp(min=torch.finfo(x.dtype).min).masked_fill_(~candidates, -torch.inf)
+    return target.gather(1, keys.max(1, keepdim=True).indices)
+
+
+def no_logits(logits: Tensor, target: Tensor, options: Options, classes: int) -> Tensor:
+    """Where `read` collects the targets' logits. It checks those that no kernel will."""
+    if target.shape[1] > 1:
+        check_targets(target, options.ignore_index, options.total_classes or classes)
+    return logits.new_zeros(target.shape, dtype=statistics_dtype(logits.dtype))
+
+
+def read(
+    backend: str, logits: Tensor, target: Tensor, options: Options, target_logits: Tensor
+) -> tuple[Piece, Tensor]:
+    """The piece, and `target_logits` with those that lie in it."""
+    if not logits.numel():
+        stats = exchange.no_statistics(logits, len(target))
+        stats[3] = -torch.inf
+        return Piece(stats, target.new_full((len(target),), _NO_CLASS)), target_logits
+    columns = columns_of(target, options)
+    inside = columns.clamp(0, logits.shape[-1] - 1)
+    x, here = _gather(logits, inside), inside == columns
+    # Only the likeliest target can be confident, and the kernel keeps it out of its sum.
+    found = operators.forward(
+        backend, Inputs(logits, _likeliest(target, x, here).view(-1)), options
+    )
+    column: Any = found.prediction
+    stats = torch.cat([found.stats[:3], _gather(logits, column[:, None]).T])
+    return Piece(stats, column + options.class_offset), torch.where(here, x, target_logits)
+
+
+def _merge(stats: Tensor, predictions: Tensor, options: Options) -> Piece:
+    tops, excesses, entropy_sums, top_logits = stats.unbind(1)
+    top, d, factors, excess = merge_excesses(tops, excesses, options)
+    entropy_sum = (factors * entropy_sums - factors * d * (1 + excesses)).sum(0)
+    # NaN counts as the largest, as in torch.argmax.
+    top_logits = top_logits.nan_to_num(torch.inf, torch.inf, -torch.inf)
+    top_logit = top_logits.amax(0)
+    prediction = predictions.masked_fill(top_logits < top_logit, _NO_CLASS).amin(0)
+    return Piece(torch.stack([top, excess, entropy_sum, top_logit]), prediction)
+
+
+def merge(pieces: list[Piece], options: Options) -> Piece:
+    if len(pieces) == 1:
+        return pieces[0]
+    return _merge(*[torch.stack(field) for field in zip(*pieces, strict=True)], options)
+
+
+def _merge_ranks(
+    options: Options, stats: Tensor, prediction: Tensor, target_logits: Tensor, group: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Every rank does the same sums, in float64. One holds each target, so that sum is exact."""
+    message = torch.cat([stats.double(), prediction[None].double()])
+    messages = exchange.gather(group, message.view(-1)).unflatten(1, message.shape)
+    whole, target_logits = _merge(messages[:, :4], messages[:, 4], options), target_logits.clone()
+    dist.all_reduce(target_logits, group=group_named(group))
+    return whole.stats.to(stats.dtype), whole.prediction.long(), target_logits
+
+
+_MERGE_RANKS = Operator(
+    "merge_token_stats(str options, Tensor stats, Tensor prediction, Tensor target_logits, "
+    "str group) -> (Tensor, Tensor, Tensor)",
+    run=_merge_ranks,
+    fake=lambda options, *arguments: tuple(torch.empty_like(x) for x in arguments[:3]),
+)
+
+
+def _with_saved(value: Tensor, stats: Tensor, prediction: Tensor | None) -> Results:
+    """Backward needs three of the kernel's rows, and then the entropy and log_prob."""
+    return Results(value, torch.cat([stats[:3], value[-2:-1], value[:-2]]), prediction=prediction)
+
+
+def of_whole_rows(backend: str, logits: Tensor, target: Tensor, options: Options) -> Results:
+    """For one target, which the kernel finishes by itself."""
+    found = operators.forward(backend, Inputs(logits, target.view(-1)), options)
+    return _with_saved(found.value, found.stats, found.prediction)
+
+
+def finish(
+    piece: Piece, target_logits: Tensor, target: Tensor, options: Options, group: str | None
+) -> Results:
+    """The value has K rows of log_prob, then the entropy and logsumexp."""
+    stats, prediction = piece
+    if group is not None and len(target):
+        stats, prediction, target_logits = _MERGE_RANKS(options, *piece, target_logits, group)
+    top, excess, entropy_sum, top_logit = stats.split(1)
+    gain, log_sum, x = gain_of(options), log_of_sum(excess), target_logits.T
+    # Both terms are at most 0, so nothing cancels.
+    distance = (capped(x, options) - capped(top_logit, options)).masked_fill_(x == top_logit, 0)
+    log_prob = (gain * distance - log_sum).masked_fill_(options.ignore_index == target.T, 0)
+    entropy = log_sum + gain * entropy_sum / (1 + excess)
+    return _with_saved(torch.cat([log_prob, entropy, gain * top + log_sum]), stats, prediction)
+
+
+def sum_over_repeats(values: Tensor, target: Tensor, classes: int) -> Tensor:
+    """Gives each entry the sum of `values` over the entries that name its class."""
+    count, slots = target.shape[1], target.clamp(0, classes - 1)
     if classes > _CLASSES_PER_TARGET_IN_A_TABLE * count:
-        columns, classes = torch.searchsorted(columns.sort().values, columns), count
+        slots, classes = torch.searchsorted(target.sort().values, target), count
     # A GPU adds in no fixed order, which float64 hides.
     wide = values.double() if values.is_cuda else values
-    sums = wide.new_zeros(columns.shape[0], classes).scatter_add_(1, columns, wide)
-    return sums.gather(1, columns).to(values.dtype)
-
-
-class _Parts(NamedTuple):
-    """The gradient in two parts: the kernel's, and what each entry adds in its own column."""
-
-    best: Tensor  # (positions, 1): the likeliest entry
-    likeliest: Tensor  # its class, which is the kernel's target
-    is_likeliest: Tensor  # true of its repeats, and of the ignored entries
-    kernel_upstream: Tensor
-    added: Tensor
-
-
-def _parts(
-    x: Tensor, target: Tensor, options: Options, upstream: Upstream, normalized: bool
-) -> _Parts:
-    kept = target != options.ignore_index
-    best = _likeliest(x, kept)
-    likeliest = target.gather(1, best)
-    is_likeliest = (target == likeliest).logical_or_(~kept)
-    # The kernel takes the likeliest target's upstream gradient, and the others' part in logsumexp.
-    others = torch.where(kept, upstream.targets, 0)
-    own, of_logsumexp = torch.zeros_like(upstream.logsumexp), upstream.logsumexp
-    if normalized:
-        own = torch.where(is_likeliest, others, 0).sum(1)
-        of_logsumexp = of_logsumexp - others.masked_fill_(is_likeliest, 0).sum(1)
-    if options.softcap > 0:  # an ignored position may hold NaN
-        others = torch.where(others != 0, others * (1 - capped(x, options).square()), 0)
-    rows = join_rows(own[:, None], upstream.entropy, of_logsumexp)
-    return _Parts(best, likeliest, is_likeliest, rows, others.mul_(options.logit_scale))
-
-
-def _in_target_columns(
-    backend: str,
-    x: Tensor,
-    target: Tensor,
-    classes: int,
-    options: Options,
-    stats: Tensor,
-    parts: _Parts,
-) -> tuple[Tensor, Tensor]:
-    entry = torch.where(parts.likeliest != options.ignore_index, parts.best, -100).view(-1)
-    call = (backend, Inputs(x, entry), replace(options, ignore_index=-100))
-    values = operators.backward(*call, stats=stats, upstream=parts.kernel_upstream)
-    columns = torch.where(parts.is_likeliest, columns_of(parts.likeliest, options), target)
-    values = values.add_(sum_over_repeats(parts.added, columns, classes))
-    return columns, torch.where(parts.is_likeliest, values.gather(1, parts.best), values)
-
-
-def target_gradient(
-    backend: str,
-    x: Tensor,
-    target: Tensor,
-    classes: int,
-    options: Options,
-    stats: Tensor,
-    upstream: Upstream,
-    normalized: bool = True,
-) -> tuple[Tensor, Tensor]:
-    """Each entry's column, and that column's whole gradient, from the targets' logits `x`.
-
-    An ignored entry repeats the likeliest.
-    """
-    if target.shape[1] > 1 or not normalized:
-        parts = _parts(x, target, options, upstream, normalized)
-        return _in_target_columns(backend, x, target, classes, options, stats, parts)
-    entry = torch.where(target != options.ignore_index, 0, -100).view(-1)
-    call = (backend, Inputs(x, entry), replace(options, ignore_index=-100))
-    values = operators.backward(*call, stats=stats, upstream=join_rows(*upstream))
-    return columns_of(target, options), values
+    sums = wide.new_zeros(len(target), classes).scatter_add_(1, slots, wide)
+    return sums.gather(1, slots).to(values.dtype)
 
 
 def gradient(
+    saved: Tensor, upstream: Tensor, target: Tensor, options: Options, classes: int
+) -> Gradient:
+    """`saved` is from `finish`, `upstream` is shaped like its value, and `classes` counts all."""
+    top, excess, _, entropy, log_prob = saved.T.split([1, 1, 1, 1, target.shape[1]], 1)
+    kept = target != options.ignore_index
+    dlog_prob, dentropy, dlogsumexp = upstream.T.split([target.shape[1], 1, 1], 1)
+    own = dlog_prob = torch.where(kept, dlog_prob, 0)
+    total, of_softmax = dlog_prob.sum(1, keepdim=True), dlogsumexp
+    if target.shape[1] > 1:
+        own, is_likeliest = (
+            sum_over_repeats(own, target, classes),
+            target == _likeliest(target, log_prob, kept),
+        )
+        # For the likeliest, `total - own` would leave a rounding error beside a tiny gradient.
+        rest = dlog_prob.masked_fill(is_likeliest, 0).sum(1, keepdim=True)
+        of_softmax = dlogsumexp - torch.where(is_likeliest, rest, total - own)
+    of_softmax = of_softmax - dentropy * (log_prob.clamp(min=-1000) + entropy)
+    at_targets = (log_prob.exp() * of_softmax - own * log_prob.expm1()) * options.logit_scale
+    if options.softcap > 0:
+        u = top + (log_prob + excess.log1p()) / options.softcap
+        at_targets = at_targets * (1 - u.square())
+    for_kernel = torch.cat([torch.zeros_like(total.T), dentropy.T, (dlogsumexp - total).T])
+    return Gradient(saved[:4], for_kernel, at_targets)
+
+
+def write_gradient(
     backend: str,
     logits: Tensor,
     target: Tensor,
     options: Options,
-    stats: Tensor,
-    upstream: Upstream,
-    normalized: bool = True,
-    inplace: bool = False,
+    found: Gradient,
+    out: Tensor | None,
 ) -> Tensor:
-    """The gradient of the logits, which `inplace` writes over them."""
-
-    def from_kernel(one_target: Tensor, rows: Tensor) -> Tensor:
-        call = (backend, Inputs(logits, one_target.view(-1)), options)
-        if not inplace:
-            return operators.backward(*call, stats=stats, upstream=rows)
-        operators.backward_into(*call, stats=stats, upstream=rows, gradient=logits)
-        return logits
-
-    if target.shape[1] == 1 and normalized:
-        return from_kernel(target, join_rows(*upstream))
-    columns = columns_of(target, options).view(*logits.shape[:-1], -1)
-    x = _logits_at(logits, columns)
-    parts = _parts(x, target, options, upstream, normalized)
-    found = from_kernel(parts.likeliest, parts.kernel_upstream)
-    if found.dtype == x.dtype and not policy_for(found.device).asynchronous:
-        return found.scatter_add_(-1, columns, parts.added.reshape(columns.shape))
-    # A 16-bit gradient is rounded before the two parts cancel, and a GPU adds in no fixed order.
-    exact = _in_target_columns(backend, x, target, logits.shape[-1], options, stats, parts)
-    return write_columns(found, *exact)
-
-
-def forward(backend: str, inputs: Inputs, options: Options) -> Results:
-    """As the forward operator, with K rows of log_prob."""
-    assert inputs.target is not None
-    log_prob, found = statistics(backend, inputs.logits, inputs.target, options)
-    _, entropy, logsumexp = found.value.unbind()
-    return replace(found, value=join_rows(log_prob, entropy, logsumexp))
-
-
-def backward(
-    backend: str, inputs: Inputs, options: Options, *, stats: Tensor, upstream: Tensor
-) -> Tensor:
-    """As the backward operator, with K rows of log_prob."""
-    assert inputs.target is not None
-    return gradient(backend, inputs.logits, inputs.target, options, stats, split_rows(upstream))
+    """Of one piece. `out` may be its logits."""
+    inputs = Inputs(logits, target.new_full((len(target),), options.ignore_index))
+    out = operators.backward(backend, inputs, options, found.stats, found.upstream, out)
+    write_columns(out, columns_of(target, options), found.at_targets)
+    return out

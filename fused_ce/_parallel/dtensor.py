@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .._options import class_dim
+from .exchange import shard_of
 
 
 def is_dtensor(value: object) -> bool:
@@ -52,13 +53,12 @@ def on_shards(
         class_dim(input.dim(), dim),
     )
     size, ranks = input.shape[axis], mesh.size(mesh_dim)
+    # Shard splits as torch.chunk does.
+    start = min(size, (size + ranks - 1) // ranks * mesh.get_local_rank(mesh_dim))
     found = function(
         input.to_local(),
         _whole(target),
-        # Shard splits as torch.chunk does.
-        vocab_start=min(size, (size + ranks - 1) // ranks * mesh.get_local_rank(mesh_dim)),
-        vocab_size=size,
-        group=mesh.get_group(mesh_dim),
+        shard=shard_of(mesh.get_group(mesh_dim), start, size),
         dim=axis,
         **{name: _whole(value) for name, value in options.items()},
     )

@@ -4,14 +4,14 @@ import contextlib
 import math
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .._autograd import needs_gradient, needs_plain_torch
-from .._compat import group_named, replace
+from .._compat import group_named, name_of_group, replace
 from .._device import policy_for
 from .._kernels import operators
 from .._kernels.arguments import (
@@ -20,6 +20,7 @@ from .._kernels.arguments import (
     Options,
     Results,
     allocate_results,
+    real_classes,
     statistics_dtype,
 )
 from .._kernels.checks import agreement, assert_ranks_agree, check_targets, headers_of
@@ -32,22 +33,34 @@ _ERRORS = (IndexError, ValueError, TypeError, RuntimeError)
 _all_gather: Any = getattr(dist, "all_gather_single", getattr(dist, "all_gather_into_tensor", None))
 
 
-def place_shard(
-    options: Options, vocab_start: int, vocab_size: int, width: int
-) -> tuple[Options, int]:
-    """The options for this rank, and how many of its columns are not padding."""
-    check_integer("vocab_start", vocab_start, 0)
-    check_integer("vocab_size", vocab_size, 1)
-    start, size = int(vocab_start), int(vocab_size)
-    options = replace(options, class_offset=start, total_classes=size)
-    return options, max(0, min(width, size - start))
+class Shard(NamedTuple):
+    """Where this rank's classes lie in a vocabulary that is split over a group."""
+
+    group: str
+    vocab_start: int
+    vocab_size: int
 
 
-def check_supported(tensors: tuple[Tensor | None, ...], denominator: object) -> None:
-    if reason := needs_plain_torch(*tensors):
+def shard_of(group: "dist.ProcessGroup | None", vocab_start: int, vocab_size: int) -> Shard:
+    return Shard(name_of_group(group), vocab_start, vocab_size)
+
+
+def place(shard: Shard | None, options: Options, *operands: object) -> Options:
+    """The options for this rank. A sharded loss has no torch operations to fall back on."""
+    if shard is None:
+        return options
+    if reason := needs_plain_torch(*operands):
         raise RuntimeError(
             f"the vocabulary-parallel losses need plain tensors and autograd: {reason}"
         )
+    check_integer("vocab_start", shard.vocab_start, 0)
+    check_integer("vocab_size", shard.vocab_size, 1)
+    return replace(
+        options, class_offset=int(shard.vocab_start), total_classes=int(shard.vocab_size)
+    )
+
+
+def check_denominator(denominator: object) -> None:
     if needs_gradient(denominator):
         raise ValueError("the vocabulary-parallel losses give no gradient for the denominator")
 
@@ -68,8 +81,14 @@ def gather(group: str, local: Tensor) -> Tensor:
     return everyone.view(-1, local.numel())
 
 
+def failing_together(
+    shard: Shard | None, like: Tensor, positions: int = 0
+) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if shard is None else _together(shard.group, like, positions)
+
+
 @contextlib.contextmanager
-def failing_together(group: str, like: Tensor, positions: int) -> Iterator[None]:
+def _together(group: str, like: Tensor, positions: int) -> Iterator[None]:
     """If the body raises, first joins the gather that the other ranks are heading for."""
     try:
         yield
@@ -99,18 +118,18 @@ def _raise_if_ranks_differ(messages: Tensor) -> None:
             raise ValueError(message)
 
 
-def local_statistics(backend: str, inputs: Inputs, options: Options) -> Tensor:
-    logits, target = inputs.logits, inputs.target
-    assert target is not None
-    if logits.numel():
-        return operators.forward(
-            backend, Inputs(logits, target, weight=inputs.weight), options
-        ).stats
-    stats = logits.new_zeros(4, target.numel(), dtype=statistics_dtype(logits.dtype))
-    top, excess, *_ = stats
-    top.fill_(torch.finfo(stats.dtype).min)
-    excess.fill_(-1)
+def no_statistics(like: Tensor, positions: int) -> Tensor:
+    """Of a shard with no classes."""
+    stats = like.new_zeros(4, positions, dtype=statistics_dtype(like.dtype))
+    stats[0], stats[1] = torch.finfo(stats.dtype).min, -1
     return stats
+
+
+def local_statistics(backend: str, inputs: Inputs, options: Options) -> Tensor:
+    logits = inputs.logits
+    if not logits.numel():
+        return no_statistics(logits, math.prod(logits.shape[:-1]))
+    return operators.forward(backend, Inputs(*inputs[:4]), options).stats
 
 
 def _sharded_forward(options: Options, *arguments: Any) -> tuple[Tensor | None, ...]:
@@ -119,7 +138,7 @@ def _sharded_forward(options: Options, *arguments: Any) -> tuple[Tensor | None, 
     logits, target = inputs.logits, inputs.target
     assert target is not None
     backend = backend if target.numel() else "torch"
-    with failing_together(group, logits, target.numel()):
+    with _together(group, logits, target.numel()):
         stats = local_statistics(backend, inputs, options)
         header = _header(options, logits.shape[-1], reduction)
         message = operators.pack(backend, stats=stats, target=target, header=header)
@@ -162,7 +181,7 @@ def _compare_ranks(
     options: Options, target: Tensor, columns: int, terms: list[int], group: str
 ) -> Tensor:
     nothing = target.new_empty(0, dtype=torch.float32)
-    with failing_together(group, nothing, 0):
+    with _together(group, nothing, 0):
         check_targets(target, options.ignore_index, options.total_classes)
         header = _header(options, columns, terms)
         message = operators.pack("torch", stats=nothing, target=target, header=header)
@@ -174,10 +193,28 @@ def _compare_ranks(
     return target.clone()
 
 
-# Fails on every rank unless all agree, on `terms` too. Work that needs the returned target waits.
-compare_ranks = Operator(
+_COMPARE_RANKS = Operator(
     "compare_ranks(str options, Tensor target, SymInt columns, SymInt[] terms, str group)"
     " -> Tensor",
     run=_compare_ranks,
     fake=lambda options, target, *rest: torch.empty_like(target),
+)
+
+
+def agree(shard: Shard | None, options: Options, target: Tensor, width: int, *terms: int) -> Tensor:
+    """Fails on every rank unless all agree, on `terms` too. Work on the returned target waits."""
+    if shard is None:
+        return target
+    columns, shared = real_classes(options, width), [*target.shape, *terms]
+    return _COMPARE_RANKS(options, target.contiguous(), columns, shared, shard.group)
+
+
+def _sum_over_ranks(options: Options, own: Tensor, group: str) -> None:
+    dist.all_reduce(own, group=group_named(group))
+
+
+sum_over_ranks = Operator(
+    "sum_over_ranks(str options, Tensor(a!) own, str group) -> ()",
+    run=_sum_over_ranks,
+    fake=lambda *arguments: None,
 )

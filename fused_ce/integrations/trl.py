@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 
 from .._autograd import needs_plain_torch
-from .._compat import replace
-from .._device import is_autocast
+from .._device import product_dtype
 from .._kernels.arguments import DIVERGENCE, TOKEN_STATS
-from .._linear.arguments import LinearInputs, Reports
-from .._linear.autograd import LinearPlan, run
-from .._linear.head import flatten_positions, plan_chunks
-from .._options import make_options, target_from_mask
+from .._kernels.choice import choose_for
+from .._linear.autograd import run
+from .._linear.call import Call, Reduction
+from .._options import make_options
 from .._parallel.dtensor import is_dtensor
 
 __all__ = ["patch_trl"]
@@ -92,10 +91,10 @@ class _LogProbFunction:
         return _log_probs(self.theirs.apply, *arguments)
 
 
-def _gemm_dtype(hidden: Tensor) -> torch.dtype:
-    """trl casts the head to it, whatever the head's own."""
-    device = hidden.device
-    return torch.get_autocast_dtype(device.type) if is_autocast(device) else hidden.dtype
+def _call(hidden: Tensor, weight: Tensor, bias: Tensor | None, **fields: Any) -> Call:
+    """trl casts the head to the states' dtype, whatever the head's own."""
+    dtype = product_dtype(hidden)
+    return Call(hidden, weight, choose_for(hidden.device, dtype)[0], dtype, bias, **fields)
 
 
 def _is_for_trl(*tensors: Tensor | None) -> bool:
@@ -130,7 +129,7 @@ def _log_probs(
 ) -> tuple[Tensor | None, ...]:
     """The log-probabilities, each of `_OUTPUTS` that is asked for, and those of `score_ids`.
 
-    `chunk_size` counts the classes in one of trl's tiles. Our chunks hold whole rows.
+    `chunk_size` counts the classes in one of trl's tiles. Ours have a size of their own.
     """
     if _is_for_trl(hidden, weight, bias, targets):
         how = (temperature, chunk_size, final_logit_softcapping, logit_scale, outputs)
@@ -142,20 +141,19 @@ def _log_probs(
         softcap=final_logit_softcapping,
         temperature=temperature,
     )
-    chunking = plan_chunks(hidden, _gemm_dtype(hidden), None, None)
-    plan = LinearPlan(
-        replace(chunking, normalized=support_ids is None),
-        options,
-        "none",
-        torch.float32,
-        reports=Reports(False, "mean_logits" in outputs, "log_sum_sq_probs" in outputs),
-        is_only_call=True,  # a trainer scores its batch once, and then runs backward
-        around_backward=_gathering(weight, bias),
-    )
     # One set of targets: the label, the scored ids, and the support.
     parts = [ids.long() for ids in (targets[:, None], score_ids, support_ids) if ids is not None]
     ids = torch.cat(parts, 1)
-    found = run(LinearInputs(hidden, weight, bias, ids), plan)
+    call = _call(
+        hidden,
+        weight,
+        bias,
+        target=ids,
+        reports_mean_logit="mean_logits" in outputs,
+        reports_log_collision="log_sum_sq_probs" in outputs,
+    )
+    # A trainer scores its batch once, and then runs backward.
+    found = run(call, options, is_only_call=True, around_backward=_gathering(weight, bias))
     assert found.log_prob is not None and found.prediction is not None
     values, asked = found.log_prob, 1 if score_ids is None else 1 + score_ids.shape[1]
     if support_ids is not None:
@@ -174,7 +172,8 @@ def _log_probs(
 def _within_support(logits: Tensor, ids: Tensor, asked: int) -> Tensor:
     """Log-probabilities of the first `asked` ids, in a softmax over the first and those after them.
 
-    The largest term stays out of the sum, so that a confident one keeps its digits.
+    Log-probabilities serve as `logits`. The largest term stays out of the sum, so that a confident
+    one keeps its digits.
     """
 
     def support(x: Tensor) -> Tensor:
@@ -231,30 +230,25 @@ def _divergence_loss(
         target_softcap=teacher_final_logit_softcapping,
     )
     (hidden, teacher), (weight, teacher_weight), (bias, teacher_bias) = states, weights, biases
-    chunking = plan_chunks(hidden, _gemm_dtype(hidden), torch.float32, None)  # as trl's logits are
-    plan = LinearPlan(
-        replace(chunking, teacher_dtype=_gemm_dtype(teacher)),
-        options,
-        "sum",
-        torch.float32,
-        reports=Reports(token_stats=True),
-        around_backward=_gathering(weight, bias),
-    )
-    kept = completion_mask != 0
+    kept, gathering = completion_mask != 0, _gathering(weight, bias)
     with (
-        (plan.around_backward or contextlib.nullcontext)(),
+        (gathering or contextlib.nullcontext)(),
         (_gathering(teacher_weight, teacher_bias) or contextlib.nullcontext)(),
     ):
-        inputs = LinearInputs(
-            flatten_positions(hidden),
+        call = _call(
+            hidden,
             weight,
             bias,
-            target_from_mask(kept),
-            teacher_hidden=flatten_positions(teacher.detach()),
+            target=torch.where(kept, 0, -100).view(hidden.shape[:-1]),
+            teacher_hidden=teacher.detach(),
             teacher_weight=teacher_weight.detach(),
             teacher_bias=None if teacher_bias is None else teacher_bias.detach(),
+            teacher_dtype=product_dtype(teacher),
+            float32_logits=True,  # as trl's are
+            reports_stats=True,
         )
-        found = run(inputs, plan)
+        reduction = Reduction("sum", torch.float32)
+        found = run(call, options, reduction, is_only_call=True, around_backward=gathering)
     assert found.loss is not None and found.entropy is not None
     count = kept.sum()
     divisor = count.clamp(min=1) if num_items_in_batch is None else num_items_in_batch

@@ -202,7 +202,7 @@ def on_keywords():
     ):
         # Other tests here show the effects of these.
         elsewhere = {"group", "chunk_size", "inplace_backward", "expected_grad"}
-        elsewhere |= {"logits_dtype", "return_stats", "options"}
+        elsewhere |= {"logits_dtype", "return_stats", "options", "low_memory"}
         for keyword in sorted(set(keywords.keywords_of(function)) - elsewhere):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "size_average")

@@ -102,7 +102,7 @@ def on_return_stats(split):
     target, _ = targets(size)
     loss, stats = vocab_parallel_linear_cross_entropy(
         hidden.bfloat16().requires_grad_(), weight[mine].bfloat16(), target, return_stats=True,
-        logits_dtype=torch.float32, options=object(), **where,
+        logits_dtype=torch.float32, low_memory=True, **where,
     )  # fmt: skip
     exact = wide(hidden), wide(weight)[:size], target
     assert_loss(loss, _oracle.linear_cross_entropy(*exact))

@@ -119,19 +119,17 @@ def test_targets_that_cannot_be_traced_to_their_labels_are_reported(targets):
 def test_computed_logits_give_the_same_output():
     stock, batch = make_model("llama"), make_batch() | {"use_cache": False}
     stock.lm_head.register_forward_hook(lambda module, args, logits: logits / 2)
-    with pytest.warns(UserWarning, match="chunk_size and logits_dtype do not apply"):
+    with pytest.warns(UserWarning, match="does not apply chunk_size"):
         output = fuse_lm_head(copy.deepcopy(stock), metrics=True, chunk_size=4)(**batch)
     assert list(output) == ["loss", *METRICS]
     assert_metrics(output, stock(**batch).logits[:, :-1], batch["labels"])
 
 
-def test_chunk_size_and_logits_dtype_reach_the_loss(monkeypatch):
-    seen, loss = {}, _form.linear_cross_entropy
-    monkeypatch.setattr(
-        _form, "linear_cross_entropy", lambda *args, **k: seen.update(k) or loss(*args, **k)
-    )
+def test_the_heads_options_reach_the_loss(monkeypatch):
+    seen, loss = {}, _form.of_head
+    monkeypatch.setattr(_form, "of_head", lambda *args, **k: seen.update(k) or loss(*args, **k))
     stock, batch = make_model("llama").bfloat16(), make_batch()
-    options = {"chunk_size": 4, "logits_dtype": torch.float32}
+    options = {"chunk_size": 4, "logits_dtype": torch.float32, "low_memory": True}
     output = fuse_lm_head(copy.deepcopy(stock), metrics=True, **options)(**batch)
     assert {name: seen[name] for name in options} == options
     unrounded = stock.model(batch["input_ids"])[0].float() @ stock.lm_head.weight.float().T

@@ -62,7 +62,10 @@ def test_the_function_and_a_module_made_earlier(x, t):
 
 @pytest.mark.skipif(STOCK_LINEAR is None, reason="this torch has no linear_cross_entropy")
 def test_the_linear_loss(x, t):
-    assert_patched_alike(nn.LinearCrossEntropyLoss(11, 20, **OPTIONS), x, t, fusion="fuse_lm_head")
+    """So small a one takes whole logits, unless its options bound them."""
+    assert_patched_alike(nn.LinearCrossEntropyLoss(11, 20, **OPTIONS), x, t)
+    bounded = nn.LinearCrossEntropyLoss(11, 20, options=nn.LinearCrossEntropyOptions())
+    assert_patched_alike(bounded, x, t, fusion="fuse_lm_head")
 
 
 def test_the_signatures_are_torchs():

@@ -60,7 +60,7 @@ def test_opcheck(variant):
             ("forward", lambda: operators.forward(name, inputs, Options(TOKEN_STATS))),
             ("forward_into", lambda: operators.forward_into(*call, upstream=one, **into)),
             ("backward", lambda: operators.backward(*call, **saved)),
-            ("backward_into", lambda: operators.backward_into(*call, **saved, **into)),
+            ("backward_into", lambda: operators.backward(*call, **saved, out=into["gradient"])),
             ("merge", lambda: operators.merge(*call, messages=messages, reduction="mean")),
         ):
             opcheck(getattr(BACKENDS[name].operators, operator), run)
@@ -74,16 +74,16 @@ def test_opcheck(variant):
         ({"target": torch.zeros(3).long()}, "target must be 4 contiguous int64"),
         ({"weight": torch.ones(6)}, "weight must be 7 contiguous float32"),
         ({"sample_weight": torch.ones(3)}, "sample_weight must be 4 contiguous float32"),
-        ({"gradient": torch.zeros(4, 6)}, "gradient must have the logits' shape"),
+        ({"out": torch.zeros(4, 6)}, "gradient must have the logits' shape"),
         ({"stats": torch.zeros(3, 4)}, "stats must be 16"),
     ],
 )
 def test_a_direct_call_cannot_reach_out_of_bounds(wrong, words):
     x = torch.zeros(4, 7)
-    given = {"logits": x, "gradient": x, "stats": torch.zeros(4, 4), "upstream": x[0, 0]} | wrong
-    rest = {name: given.pop(name) for name in ("gradient", "stats", "upstream")}
+    given = {"logits": x, "out": x, "stats": torch.zeros(4, 4), "upstream": x[0, 0]} | wrong
+    rest = {name: given.pop(name) for name in ("out", "stats", "upstream")}
     with backends.forced("cpu"), pytest.raises(RuntimeError, match=words):
-        operators.backward_into("cpu", Inputs(**given), Options(), **rest)
+        operators.backward("cpu", Inputs(**given), Options(), **rest)
 
 
 def beside_a_guard_page(tensor, after):
@@ -116,7 +116,7 @@ def test_no_access_strays_past_a_tensor(kernel, dtype, after):
             for gradient in (beside_a_guard_page(x, after), beside_a_guard_page(x, not after)):
                 operators.forward_into(*call, upstream=one, gradient=gradient)
                 written = gradient.clone()
-                operators.backward_into(*call, stats=stats, upstream=one, gradient=gradient)
+                operators.backward(*call, stats=stats, upstream=one, out=gradient)
                 torch.testing.assert_close(gradient, written)
 
 
@@ -138,7 +138,7 @@ def test_shards_with_class_offsets_add_up_to_the_whole(backend, dtype, cuts, pla
     losses, stats, *_ = operators.merge(name, inputs, whole, messages=messages)
     gradient, one = torch.empty_like(x), torch.ones((), device=x.device)
     for at, *shard in shards:
-        operators.backward_into(name, *shard, stats=stats, upstream=one, gradient=gradient[:, at])
+        operators.backward(name, *shard, stats=stats, upstream=one, out=gradient[:, at])
     x64 = wide(x).requires_grad_()
     expected = composed(x64, wide(target), wide(weight), reduction="none", **extras)
     assert_loss(losses, expected)

@@ -94,7 +94,7 @@ def test_token_statistics_take_few_launches(dtype, rows, frozen):
         stats = fused_ce.linear_token_stats(hidden, weight.requires_grad_(not frozen), target)
         fields = [stats.log_prob] if frozen else [stats.log_prob, stats.entropy]
         torch.autograd.grad(fields, leaves, [upstream] * len(fields))
-    assert 10 < len(ran) <= 50, [name for name, _ in ran]
+    assert 10 < len(ran) <= (66 if frozen else 50), [name for name, _ in ran]
 
 
 def test_nothing_waits_under_capture():

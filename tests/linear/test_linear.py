@@ -74,7 +74,8 @@ def test_float16_weights_in_the_hundreds(backend, reduction):
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-def test_a_small_call_with_no_row_to_skip_leaves_out_the_loop(device, reduction):
+@pytest.mark.as_users_route
+def test_a_small_call_leaves_out_the_loop_whatever_it_holds(device, reduction):
     hidden, weight, bias, target = make_head(device=device)
     options = {"class_weight": make_weight(77, hidden), "label_smoothing": 0.1, "z_loss": 0.01}
     options |= {"logit_scale": 0.5, "softcap": 8.0, "reduction": reduction}
@@ -82,11 +83,12 @@ def test_a_small_call_with_no_row_to_skip_leaves_out_the_loop(device, reduction)
     for labels, more, loops in (
         (target % 77, {}, False),
         (target % 77, {"chunk_size": 20}, True),
-        (target, {}, True),
+        (target, {}, False),
+        (target, {"low_memory": True}, True),
     ):
         with operators_run() as ran:
             check_linear(hidden, weight, bias, labels, **options, **more)
-        assert ("linear_chunks" in ran) == loops and f"{device}_forward" in "".join(ran)
+        assert ("linear_forward" in ran) == loops and f"{device}_forward" in "".join(ran)
 
 
 def test_a_real_vocabulary(real_kernel):
@@ -241,7 +243,7 @@ H, W, B, T = torch.zeros(4, 3), torch.zeros(5, 3), torch.zeros(5), torch.tensor(
         ((H, W.bfloat16(), T), {}, RuntimeError, "of one dtype"),
         ((H, W, T), {"linear_bias": B[:4]}, RuntimeError, "linear_bias shape"),
         ((H, W, T[:3]), {}, ValueError, "target must have the shape"),
-        ((H, W, T.int()), {}, TypeError, "int64"),
+        ((H, W, T.short()), {}, TypeError, "int64"),
         ((H, W, T + 1), {}, IndexError, "Target 5 is out of bounds"),
         ((H, W, T), {"weight": B[:4]}, RuntimeError, "all 5 classes"),
         ((H, W, T), {"chunk_size": 0}, ValueError, "chunk_size"),

@@ -186,7 +186,7 @@ H, W, T = torch.zeros(4, 3), torch.zeros(5, 3), torch.tensor([0, 1, 2, 4])
         (lambda: linear_token_stats(H, W, T, logits_dtype=torch.half), ValueError, "logits_dtype"),
         (lambda: linear_token_stats(H, W, T, logits_dtype="float32"), TypeError, "logits_dtype"),
         (lambda: linear_kl_div(H, W, H[:3], W), ValueError, "target_input must have"),
-        (lambda: linear_kl_div(H, W, H, W[:4]), ValueError, r"has 4 classes.*slice.*:4"),
+        (lambda: linear_kl_div(H, W, H, W[:4]), ValueError, r"has 4 classes.*vocab_size=4"),
         (lambda: linear_cross_entropy(H, W, T, label_smoothing=None), TypeError, "label_smoothing"),
         (lambda: linear_cross_entropy(H, W, T, logit_scale=H[0, 0]), TypeError, "features"),
         (lambda: linear_token_stats(H, W, T, logit_scale=1e39), ValueError, "logit_scale"),

@@ -1,11 +1,14 @@
 """The linear losses never need more memory than F.linear followed by a loss that works in place."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fused_ce
 from fused_ce._bench.measure import peak_bytes
+from fused_ce._linear import gemm
 
 from ..support import gpu_policy
 
@@ -53,7 +56,9 @@ def whole_logits_peak(hidden, weight, target, autocast, calls=1):
     def loss():
         return fused_ce.cross_entropy(F.linear(hidden, weight), target, inplace_backward=True)
 
-    with Unmultiplied():
+    # oneDNN's own GEMMs have a workspace, which stock needs too.
+    is_native = gemm.is_native(hidden.device, BFLOAT16 if autocast else hidden.dtype)
+    with contextlib.nullcontext() if is_native else Unmultiplied():
         return peak(loss, hidden, weight, autocast, calls)
 
 
@@ -94,7 +99,10 @@ def test_a_divergence_needs_no_more_than_both_sides_logits(shape, dtype):
     hidden, weight, _ = make_tensors(shape, dtype)
     teacher = (hidden.detach(), weight.detach())
     most = 2 * len(hidden) * len(weight) * dtype.itemsize + hidden.nbytes + weight.nbytes
-    found = peak(lambda: fused_ce.linear_kl_div(hidden, weight, *teacher), hidden, weight, False)
+    with gpu_policy.policy("cpu"):  # in whose GEMMs all the workspace is ours
+        found = peak(
+            lambda: fused_ce.linear_kl_div(hidden, weight, *teacher), hidden, weight, False
+        )
     assert found <= 1.1 * most
 
 

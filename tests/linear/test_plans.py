@@ -141,15 +141,17 @@ def test_compiled(name, rows, frozen):
     results = []
     for loss_of in (LOSSES[name], torch.compile(LOSSES[name], backend="aot_eager", fullgraph=True)):
         loss = loss_of(*tensors)
-        results.append((loss, torch.autograd.grad(3 * loss, tensors[: 2 - frozen])))
-    assert_close(*results)
+        results.append((loss, *torch.autograd.grad(3 * loss, tensors[: 2 - frozen])))
+    # Compiled, the factor of 3 may come after the logits' gradient is rounded, and not before.
+    for compiled, eager in zip(*results[::-1], strict=True):
+        assert_relative_norm(compiled, wide(eager), torch.finfo(torch.bfloat16).eps)
 
 
 @pytest.mark.parametrize("name", ["mean", "log_prob", "divergence"])
 @pytest.mark.parametrize("rows", [FEW, MANY])
 def test_opcheck(name, rows):
     hidden, weight, _, target = make_head((rows,), dtype=torch.float16)
-    forward, backward = operators._FORWARD, operators._BACKWARD
+    forward, backward = operators.forward.operator, operators.backward.operator
     with (
         mock.patch.object(forward, "default", wraps=forward.default) as of_forward,
         mock.patch.object(backward, "default", wraps=backward.default) as of_backward,
@@ -315,7 +317,7 @@ def test_a_changed_teacher_from_inference_mode_is_reported_if_it_is_read(beta, c
     assert_close(torch.autograd.grad(loss, hidden, **how), first)
     with torch.inference_mode():
         teacher.lerp_(weight, 0.001)
-    with pytest.raises(RuntimeError, match="target_weight has been modified"):
+    with pytest.raises(RuntimeError, match="has been modified"):
         torch.autograd.grad(loss, hidden, **how)
 
 

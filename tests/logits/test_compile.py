@@ -14,7 +14,7 @@ from fused_ce._kernels.library import Operator
 from fused_ce.integrations.transformers import causal_lm_loss
 
 from ..support import backends
-from ..support.backends import operators_run
+from ..support.backends import always_in_blocks, operators_run, rerouted
 from ..support.oracle import make_logits, make_probabilities, make_target
 
 
@@ -158,6 +158,7 @@ def linear_divergence(x, weight, target):
     ("f", "learns"), [(linear_stats, True), (linear_stats, False), (linear_divergence, True)]
 )
 @compiles_once
+@rerouted(always_in_blocks())  # so small an eager call would round its gradients otherwise
 def test_the_other_losses_from_hidden_states(device, f, learns):
     compiled = torch.compile(f, fullgraph=True, dynamic=True)
     weight = torch.randn(11, 6, device=device, requires_grad=learns)

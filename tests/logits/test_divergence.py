@@ -115,7 +115,7 @@ def test_the_operators_save_both_halves_and_may_write_over_the_logits(kernel, be
     assert not stats[:, 1].any()
     saved = {"stats": stats, "upstream": student.new_ones(())}
     gradient = operators.backward(kernel.name, inputs, options, **saved)
-    operators.backward_into(kernel.name, inputs, options, gradient=student, **saved)
+    operators.backward(kernel.name, inputs, options, out=student, **saved)
     torch.testing.assert_close(student, gradient, rtol=1e-5, atol=1e-7)
 
 

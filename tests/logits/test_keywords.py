@@ -10,6 +10,7 @@ from fused_ce._linear import terms as losses
 from fused_ce._logits.route import two_pass_at_any_size
 from fused_ce.integrations.transformers import causal_lm_loss
 
+from ..support.backends import always_in_blocks, operators_run, rerouted
 from ..support.keywords import (
     TARGET,
     TEACHER,
@@ -19,6 +20,7 @@ from ..support.keywords import (
     assert_effect,
     keywords_of,
     linear64,
+    logits64,
     loss64,
     step,
 )
@@ -27,20 +29,25 @@ from ..support.oracle import composed, divergence64, token_stats64
 pytestmark = pytest.mark.filterwarnings("ignore:size_average")
 
 
-def linear_stats64(x, linear_bias=None, ignore_index=-100, **options):
-    logits = F.linear(x, WEIGHT, linear_bias)
+def linear_stats64(
+    x, linear_bias=None, exclude=None, vocab_size=None, ignore_index=-100, **options
+):
+    logits = logits64(x, linear_bias, exclude, vocab_size)
     fields = token_stats64(logits, TARGET, ignore_index=ignore_index, **options)
     return torch.stack(fields) * (ignore_index != TARGET)
 
 
-def linear_kl64(x, linear_bias=None, target_bias=None, **options):
+def linear_kl64(x, linear_bias=None, target_bias=None, vocab_size=None, labels=None, **options):
     def head(hidden, weight, bias, prefix):
-        z = F.linear(hidden, weight, bias) * options.pop(f"{prefix}logit_scale", 1)
+        z = F.linear(hidden, weight, bias)[..., :vocab_size] * options.pop(
+            f"{prefix}logit_scale", 1
+        )
         cap = options.pop(f"{prefix}softcap", None)
         return cap * (z / cap).tanh() if cap else z
 
     logits = head(x, WEIGHT, linear_bias, ""), head(TEACHER, TEACHER_WEIGHT, target_bias, "target_")
-    return divergence64(*logits, **options)
+    hard = 0 if labels is None else composed(logits[0], labels, dim=-1)
+    return divergence64(*logits, **options) + hard
 
 
 def causal64(x, num_items_in_batch=None, shift_labels=None, ignore_index=-100, **options):
@@ -54,10 +61,12 @@ def with_module(x, sample_weight=None, **options):
     return fused_ce.CrossEntropyLoss(**options)(x, TARGET, sample_weight=sample_weight)
 
 
-def with_linear_module(x, sample_weight=None, return_stats=False, **options):
+def with_linear_module(x, sample_weight=None, return_stats=False, exclude=None, **options):
     module = fused_ce.LinearCrossEntropyLoss(6, 6, **options).to(x.dtype)
     module.linear.weight.data.copy_(WEIGHT)
-    return module(x, TARGET, sample_weight=sample_weight, return_stats=return_stats)
+    return module(
+        x, TARGET, sample_weight=sample_weight, return_stats=return_stats, exclude=exclude
+    )
 
 
 def fields(stats):
@@ -139,7 +148,7 @@ def chunks_seen(ours, monkeypatch, x, **options):
         return forward(backend, inputs, *rest, **keywords)
 
     monkeypatch.setattr(losses.operators, "forward", spy)
-    with torch.no_grad():
+    with torch.no_grad(), rerouted(always_in_blocks()):
         ours(x, **options)
     return seen
 
@@ -158,8 +167,26 @@ def adds_the_statistics(ours, stock, monkeypatch):
     assert_close((loss, fields(stats)), (stock(X), linear_stats64(X)))
 
 
-def is_accepted_and_unused(ours, stock, monkeypatch):
-    assert_close(step(ours, options=object()), step(stock))
+def bounds_the_rows_as_in_torch(ours, stock, monkeypatch):
+    if not hasattr(torch.nn, "LinearCrossEntropyOptions"):
+        pytest.skip("this torch has no linear loss")
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=9)
+    assert chunks_seen(ours, monkeypatch, X.bfloat16(), options=options)[0].dtype == torch.float32
+    assert_close(step(ours, options=options), step(stock))
+    with pytest.raises(TypeError, match="LinearCrossEntropyOptions"):
+        ours(X, options=object())
+
+
+def keeps_no_logits(ours, stock, monkeypatch):
+    with operators_run() as ran:
+        assert_close(step(ours, low_memory=True), step(stock))
+    assert "linear_forward" in ran and "cpu_forward" in ran
+
+
+def weighs_the_two_terms(ours, stock, monkeypatch):
+    divergence, both = stock(X), stock(X, labels=TARGET)
+    found = ours(X, labels=TARGET, kl_weight=0.3, ce_weight=2.0)
+    assert_close(found, 0.3 * divergence + 2 * (both - divergence))
 
 
 def is_checked(ours, stock, monkeypatch):
@@ -183,8 +210,9 @@ EFFECTS = {
     "chunk_size": limits_the_rows,
     "logits_dtype": widens_the_logits,
     "return_stats": adds_the_statistics,
-    "options": is_accepted_and_unused,
-    "vocab_size": is_checked,
+    "options": bounds_the_rows_as_in_torch,
+    "low_memory": keeps_no_logits,
+    **dict.fromkeys(("kl_weight", "ce_weight"), weighs_the_two_terms),
     **dict.fromkeys(("out_features", "bias", "device", "dtype"), shapes_the_layer),
 }
 
@@ -200,6 +228,8 @@ def test_every_loss_is_an_entry_point_here():
 )
 def test_a_keyword_has_its_effect(name, keyword, monkeypatch):
     _, ours, stock = ENTRY_POINTS[name]
+    if (name, keyword) == ("causal_lm_loss", "vocab_size"):
+        return is_checked(ours, stock, monkeypatch)
     if keyword in EFFECTS:
         return EFFECTS[keyword](ours, stock, monkeypatch)
     assert_effect(ours, stock, keyword)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import fused_ce
 
 from ..support.backends import operators_run
+from ..support.oracle import assert_within, wide
 
 pytest.importorskip("expecttest", reason="torch's samples import it")
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
@@ -76,13 +77,26 @@ def test_error_samples():
 
 @pytest.mark.filterwarnings("ignore:linear_cross_entropy")
 @pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this torch has no linear loss")
-def test_linear_samples(device):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_linear_samples(device, dtype):
+    """In 16 bits, those with `options` must be as near to float64 as torch's are."""
     infos = operator_infos("linear_cross_entropy")
-    samples = [s for info in infos for s in info.sample_inputs(device, torch.float32, True)]
+    samples = [s for info in infos for s in info.sample_inputs(device, dtype, True)]
     assert samples
 
     def unchunked(*args, options=None, **kwargs):
         return F.linear_cross_entropy(*args, **kwargs)
 
     for s in samples:
-        assert_same(fused_ce.linear_cross_entropy, unchunked, (s.input, *s.args), s.kwargs)
+        args = (s.input, *s.args)
+        if dtype == torch.float32:
+            assert_same(fused_ce.linear_cross_entropy, unchunked, args, s.kwargs)
+        elif s.kwargs.get("options") is not None:
+            exact = unchunked(*map(wide, args), **{k: wide(v) for k, v in s.kwargs.items()})
+            ours, theirs = (
+                f(*args, **s.kwargs)
+                for f in (fused_ce.linear_cross_entropy, F.linear_cross_entropy)
+            )
+            assert ours.dtype == theirs.dtype
+            theirs_error = (wide(theirs) - exact).abs().nan_to_num()
+            assert_within(ours, exact, theirs_error + 1e-5 * exact.abs().nan_to_num() + 1e-6)

@@ -32,6 +32,7 @@ def policy(name, **changes):
         )
     else:
         chosen = _device.POLICIES["cpu"]
+    changes = {"few_elements": _device.POLICIES["cpu"].few_elements} | changes
     with (
         rerouted(mock.patch.dict(_device.POLICIES, cpu=chosen._replace(**changes))),
         mock.patch.object(_device, "_onednn_multiplies", lambda dtype: "native" in name),

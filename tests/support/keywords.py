@@ -13,7 +13,7 @@ _random = torch.Generator().manual_seed(0)
 # Cubes, so that any dimension may hold the classes.
 X, TEACHER = 3 * torch.randn(2, 6, 6, 6, generator=_random)
 WEIGHT, TEACHER_WEIGHT, FACTORS = torch.rand(3, 6, 6, generator=_random)
-TARGET = torch.randint(6, (6, 6), generator=_random)
+TARGET = torch.randint(5, (6, 6), generator=_random)
 
 # A value that changes the result, by the keyword's name.
 VALUES = {
@@ -39,6 +39,9 @@ VALUES = {
     "target_softcap": 2.0,
     "num_items_in_batch": 11,
     "shift_labels": TARGET.flip(0),
+    "exclude": torch.stack([TARGET.T, TARGET, TARGET.flip(0)], -1),
+    "vocab_size": 5,
+    "labels": TARGET,
 }
 
 
@@ -51,8 +54,16 @@ def loss64(x, size_average=None, reduce=None, reduction="mean", out_dtype=None, 
     return loss.to(out_dtype or x.dtype)
 
 
-def linear64(x, linear_bias=None, **options):
-    return loss64(F.linear(x, WEIGHT, linear_bias), dim=-1, **options)
+def logits64(x, linear_bias=None, exclude=None, vocab_size=None):
+    logits = F.linear(x, WEIGHT, linear_bias)[..., :vocab_size]
+    if exclude is None:
+        return logits
+    gone = F.one_hot(exclude, 6).any(-2) & ~F.one_hot(TARGET, 6).bool()
+    return logits.masked_fill(gone, -torch.inf)
+
+
+def linear64(x, linear_bias=None, exclude=None, vocab_size=None, **options):
+    return loss64(logits64(x, linear_bias, exclude, vocab_size), dim=-1, **options)
 
 
 def keywords_of(*functions):

@@ -3,7 +3,6 @@
 import contextlib
 import pickle
 import warnings
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,7 @@ from torch.testing import assert_close
 
 from .backends import operators_run
 
-LINEAR_OPERATOR = "linear_chunks"
+LINEAR_OPERATOR = "linear_forward"
 
 SMALL = {"vocab_size": 101, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 SMALL |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "initializer_range": 0.5}
@@ -92,9 +91,7 @@ def flat(logits, labels, **options):
 def fusion_of():
     """Collects which fusion the operators show: ["fuse_lm_head"], ["fuse_loss"] or nothing."""
     fusion = []
-    # A tiny linear loss would leave out the operator that shows it.
-    in_chunks = mock.patch("fused_ce._linear.cross_entropy._is_small", lambda *_: False)
-    with in_chunks, operators_run() as ran:
+    with operators_run() as ran:
         yield fusion
     if any(not name.startswith("torch_") for name in ran):  # the torch backend has no kernel
         fusion.append("fuse_lm_head" if LINEAR_OPERATOR in ran else "fuse_loss")

@@ -57,7 +57,7 @@ def step(x, passes="forward backward", soft=None, weighted=False, reduction="mea
         operators.two_pass(*call, reduction="mean", guess=ONE if weighted else 1.0, dtype=x.dtype)
     if "expected" in passes:
         guesses = {"expected_upstream": upstream, "seen_upstream": ONE.clone()}
-        operators.backward_into(*call, **saved, upstream=upstream, gradient=x, **guesses)
+        operators.backward(*call, **saved, upstream=upstream, out=x, **guesses)
 
 
 def exchange(ranks):

@@ -57,7 +57,7 @@ def launch_layout(
 
 
 def _combine(calls: list[losses.Loss], shapes: list[Layout], quick: bool) -> list[Case]:
-    if not quick:
+    if not quick or not calls:
         return list(itertools.starmap(Case, itertools.product(calls, shapes, tuning.DTYPES)))
     cycle = itertools.cycle
     turns = zip(cycle(calls), cycle(shapes), cycle(tuning.DTYPES), strict=True)

@@ -1,11 +1,13 @@
 """The fused losses for Hugging Face models."""
 
-from numbers import Integral, Real
+from numbers import Real
 from typing import TypeVar
 
 import torch
 from torch import nn
 
+from ..._linear.head import check_chunking
+from ..._options import check_flag
 from . import _model, _released
 from ._loss import causal_lm_loss, check_hook
 from ._step import Settings
@@ -38,6 +40,7 @@ def fuse_lm_head(
     metrics: bool = False,
     chunk_size: int | None = None,
     logits_dtype: torch.dtype | None = None,
+    low_memory: bool = False,
 ) -> _Model:
     """Makes training with labels build no logits, so that the output's `logits` is None.
 
@@ -55,8 +58,9 @@ def fuse_lm_head(
             `entropy`, each shaped like `labels`: -1, 0 and 0 where a label is not predicted.
         chunk_size: The most rows of logits to hold at once.
         logits_dtype: `torch.float32` keeps a 16-bit head's logits unrounded.
+        low_memory: The head holds only its gradients and one tile, at up to one more GEMM.
     """
-    options = (label_smoothing, z_loss, evaluation, metrics, chunk_size, logits_dtype)
+    options = (label_smoothing, z_loss, evaluation, metrics, chunk_size, logits_dtype, low_memory)
     return _fuse(model, Settings("fuse_lm_head", *options))
 
 
@@ -108,14 +112,6 @@ def _check_settings(settings: Settings) -> None:
             raise TypeError(f"{name} must be a number, not {type(value).__name__}")
         if not 0.0 <= float(value) <= limit:
             raise ValueError(f"{name} must be from 0 to {limit:g}, not {value}")
-    for name in ("evaluation", "metrics"):
-        if not isinstance(value := getattr(settings, name), bool):
-            raise TypeError(f"{name} must be a bool, not {type(value).__name__}")
-    if (rows := settings.chunk_size) is not None:
-        if not isinstance(rows, Integral) or isinstance(rows, bool):
-            raise TypeError(f"chunk_size must be an integer, not {type(rows).__name__}")
-        if rows < 1:
-            raise ValueError(f"chunk_size must be at least 1, not {rows}")
-    dtype = settings.logits_dtype
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise TypeError(f"logits_dtype must be a floating-point torch.dtype, not {dtype}")
+    check_flag("evaluation", settings.evaluation)
+    check_flag("metrics", settings.metrics)
+    check_chunking(settings.chunk_size, settings.logits_dtype, settings.low_memory)

@@ -13,19 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._compat import replace
-from ..._device import is_autocast
-from ..._linear.cross_entropy import linear_cross_entropy
+from ..._device import is_autocast, product_dtype
+from ..._linear.cross_entropy import of_head
 
 _EVERYTHING = slice(None)
 # So many features are added at a time, which keeps a GEMM's operands aligned.
 _FEATURE_ALIGNMENT = 8
-
-
-def product_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype in which a matrix product would take this tensor, here and now."""
-    if is_autocast(tensor.device) and tensor.dtype != torch.float64:
-        return torch.get_autocast_dtype(tensor.device.type)
-    return tensor.dtype
 
 
 class Form(NamedTuple):
@@ -83,10 +76,10 @@ def linear_loss(form: Form, target: Tensor, **options: Any) -> Any:
         bias, options["logits_dtype"] = rounded, torch.float32
     target = target.to(device)
     if product_dtype(hidden) == product_dtype(weight) == dtype:
-        return linear_cross_entropy(hidden, weight, target, linear_bias=bias, **options)
+        return of_head(hidden, weight, target, linear_bias=bias, **options)
     with torch.autocast(device.type, enabled=False):  # it has changed since the head
         hidden, weight = hidden.to(dtype), weight.to(dtype)
-        return linear_cross_entropy(hidden, weight, target, linear_bias=bias, **options)
+        return of_head(hidden, weight, target, linear_bias=bias, **options)
 
 
 # Dtypes, devices and positions. Rules that take `operation` try it on a tensor with no data, so

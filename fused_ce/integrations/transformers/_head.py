@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from ..._autograd import transform_in_progress
 from ..._compat import after_backward, output_hooks, running_node, saved_tensor_hooks
+from ..._device import product_dtype
 from . import _sharding
 from ._foreign import has_foreign_hook, is_foreign
-from ._form import product_dtype
 from ._lazy_logits import PLAIN_TYPES, LazyLogits, compute, defer, value_of
 from ._step import Fusion, Step, current_step
 from ._tracing import escapes_tracing
@@ -35,6 +35,7 @@ class HeadStep(Step):
         unsafe = foreign or escapes_tracing(type(model))
         self.compiler_cause = _UNDER_THE_COMPILER if unsafe else None
         self.expects_use_after_loss = not self.compiled and fusion.used_logits_after_loss
+        self.is_alone = not self.compiled and not fusion.reporter.awaits_backward()
 
         self.stand_ins: list[weakref.ref[LazyLogits]] = []
         self.mode: _DeferringProducts | None = None  # while a head is running
@@ -51,13 +52,17 @@ class HeadStep(Step):
         if self.fell_back:
             return
         self.fell_back = True
-        settings = self.fusion.settings
-        unused = settings.chunk_size is not None or settings.logits_dtype is not None
+        unused = " and ".join(self.fusion.settings.head_options())
         self.fusion.reporter.warn(
             f"fuse_lm_head computes the logits of {self.fusion.model_name}, because {cause}. The "
             "results are the same, but such a step holds the logits and their gradient in memory, "
-            "as with fuse_loss." + (" chunk_size and logits_dtype do not apply." if unused else "")
+            "as with fuse_loss." + (f" It does not apply {unused}." if unused else "")
         )
+
+    def take_first_loss(self) -> bool:
+        """Whether no other loss waits for backward. A checkpoint's replay could not tell."""
+        is_first, self.is_alone = self.is_alone and saved_tensor_hooks() is None, False
+        return is_first
 
     def living_stand_ins(self) -> list[LazyLogits]:
         return [logits for each in self.stand_ins if (logits := each()) is not None]
@@ -113,8 +118,7 @@ class HeadStep(Step):
 
     def _logits_are_cheaper(self, hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
         """Than a copy of the weight that stock does not make. Ranks must all choose alike."""
-        settings = self.fusion.settings
-        if self.in_fsdp_unit or self.in_zero_3 or settings.chunk_size or settings.logits_dtype:
+        if self.in_fsdp_unit or self.in_zero_3 or self.fusion.settings.head_options():
             return False
         return weight.dtype == dtype and hidden.shape[:-1].numel() <= weight.shape[1]
 

@@ -286,7 +286,7 @@ def skipping_loss(
     _sharding.gather(step)
     tape.differentiated = step.grad_enabled
     settings = step.fusion.settings
-    options = {**options, "chunk_size": settings.chunk_size, "logits_dtype": settings.logits_dtype}
+    options = {**options, **settings.head_options(), "is_only_call": step.take_first_loss()}
     if not isinstance(target, Labels):
         return linear_loss(form, indices, **options).to(form.device)
     found = linear_loss(form, indices, return_stats=step.wants_metrics, **step.merge(options))

@@ -15,6 +15,7 @@ from ._arguments import instances
 from ._warnings import NO_FORWARD, OTHER_LOSS, Reporter
 
 LOSS_OPTIONS = ("label_smoothing", "z_loss")
+_HEAD_OPTIONS = ("chunk_size", "logits_dtype", "low_memory")
 _STEP_KEY = "fused_ce.step"
 _thread = threading.local()
 _thread.fusion = _thread.step = None  # or a compiled model would be compiled again when they appear
@@ -29,6 +30,11 @@ class Settings:
     metrics: bool = False
     chunk_size: int | None = None
     logits_dtype: torch.dtype | None = None
+    low_memory: bool = False
+
+    def head_options(self) -> dict[str, Any]:
+        """Those that are set."""
+        return {name: getattr(self, name) for name in _HEAD_OPTIONS if getattr(self, name)}
 
     def loss_options(self) -> dict[str, float]:
         """Those that are set."""

@@ -61,6 +61,9 @@ class Reporter:
             self.loss_computed, self.stepped = True, False
             self.loss_trained = compiling  # a compiled backward cannot be watched
 
+    def awaits_backward(self) -> bool:
+        return self.loss_computed and not self.loss_trained
+
     def _note_training(self, gradient: Tensor) -> None:
         self.loss_trained = True
 

@@ -1,0 +1,130 @@
+"""The likeliest classes and a target's rank, a tile at a time. Of equal logits the lower class
+comes first, which `torch.topk` does not promise."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._device import policy_for
+from .._kernels.arguments import Options, statistics_dtype
+from .._kernels.checks import check_targets
+from .._logits import targets
+from . import gemm
+from .call import Call, logits_dtype
+from .terms import Tile
+from .tiles import Pass, length
+
+_NO_CLASS = 2**31  # after every class
+# Tiles with fewer classes for each one wanted would spend their time in selecting.
+_CLASSES_PER_WANTED = 128
+# The targets' logits are the diagonals of products of this size.
+_TARGETS_AT_ONCE = 256
+
+
+class TopK(NamedTuple):
+    """`classes` and `log_prob` have k entries at each position, the likeliest first."""
+
+    classes: Tensor
+    log_prob: Tensor
+    rank: Tensor | None
+
+
+class Wanted(NamedTuple):
+    k: int
+
+
+def allocate(call: Call, options: Options, wanted: Wanted) -> list[TopK]:
+    """With the results of a skipped position."""
+    shape = (call.hidden.shape[0], wanted.k)
+    classes = call.hidden.new_full(shape, -100, dtype=torch.int64)
+    log_prob = call.hidden.new_zeros(shape, dtype=statistics_dtype(call.dtype))
+    return [TopK(classes, log_prob, None if call.target is None else classes.new_full(shape[:1], -1))]
+
+
+def run_top_k(call: Call, options: Options, wanted: Wanted) -> list[TopK]:
+    most_rows = policy_for(call.hidden.device).tile_bytes // (4 * _CLASSES_PER_WANTED * wanted.k)
+    # The tiles are cut for float32, in which they are compared.
+    run = Pass(call._replace(float32_logits=True, chunk_size=max(64, most_rows)), options)
+    if call.target is not None:
+        check_targets(call.target, options.ignore_index, run.options.total_classes)
+    (results,), buffer = allocate(call, options, wanted), run.buffer(*run.grid[:2], logits_dtype(call))
+    for span in run.grid.rows:
+        for tensor, values in zip(results, _of_a_block(run, span, buffer, wanted.k), strict=True):
+            if tensor is not None and values is not None:
+                run.rows.put(tensor, span, values)
+    return [results]
+
+
+def _of_a_block(run: Pass, span: slice, buffer: Tensor, k: int) -> TopK:
+    call, scratch = run.call, run.grid.scratch
+    options = run.options._replace(ignore_index=-100)
+    hidden = run.rows.take(call.hidden, span).to(call.dtype)
+    lowest = torch.finfo(buffer.dtype).min if call.exclude is not None else -math.inf
+    best = hidden.new_empty((len(hidden), 0), dtype=torch.float32)
+    classes, pieces = best.long(), []
+    rank: Any = None
+    if call.target is not None:
+        target = call.target[span].clamp(0, options.total_classes - 1)
+        own = _target_logits(run, hidden, target[:, 0], buffer.dtype).clamp_(min=lowest)
+        rank = torch.zeros_like(target[:, 0])
+
+    for at in run.grid.classes:
+        logits = run.head.tile(at).logits(hidden, buffer[: len(hidden), : length(at)], scratch).float()
+        if call.exclude is not None:  # so that only an excluded class is at -inf
+            run.exclude(Tile(at, logits.clamp_(min=lowest)), span)
+        if rank is not None:  # so that the rank and the classes agree to the bit
+            targets.write_columns(logits, target - at.start, own)
+        values, columns = _candidates(logits, k)
+        best, classes = _largest(
+            torch.cat([best, values], 1), torch.cat([classes, columns + at.start], 1), k
+        )
+        # As the kernel's target, the likeliest so far keeps its digits in a confident row.
+        placed = options._replace(class_offset=at.start)
+        pieces.append(targets.read(call.backend, logits, classes[:, :1], placed, best[:, :1])[0])
+        if rank is not None:
+            rank += _count_before(logits, own, target - at.start)
+
+    if call.exclude is not None:
+        classes = classes.masked_fill(best == -math.inf, -100)
+        best = best.masked_fill(best == lowest, -math.inf)
+    value = targets.finish(targets.merge(pieces, options), best, classes, options, None).value
+    return TopK(classes, value[:-2].T, rank)
+
+
+def _target_logits(run: Pass, hidden: Tensor, target: Tensor, dtype: torch.dtype) -> Tensor:
+    """(rows, 1). By a GEMM, which rounds as the tiles' do, so that equal classes stay equal."""
+    parts = []
+    for at in gemm.spans(len(target), _TARGETS_AT_ONCE):
+        square = hidden.new_empty((length(at), length(at)), dtype=dtype)
+        logits = run.head.tile(target[at]).logits(hidden[at], square, run.grid.scratch)
+        parts.append(logits.diagonal().to(torch.float32, copy=True))
+    return torch.cat(parts)[:, None]
+
+
+def _largest(logits: Tensor, classes: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """In order. An entry's key is its logit's place among all floats, and then its class."""
+    bits = (logits + 0.0).view(torch.int32)  # with no -0.0
+    keys = bits.bitwise_xor_((bits >> 31).bitwise_and_(2**31 - 1)).long().mul_(2**32).sub_(classes)
+    places = keys.topk(min(k, keys.shape[1])).indices
+    return logits.gather(1, places), classes.expand_as(logits).gather(1, places)
+
+
+def _candidates(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Logits and their columns. The k largest lie in the k runs of columns with the largest tops."""
+    width = logits.shape[1]
+    size = max(1, math.isqrt(width // k))
+    tops = F.max_pool1d(logits, size, ceil_mode=True)
+    _, runs = _largest(tops, torch.arange(tops.shape[1], device=logits.device), k)
+    columns = (runs[..., None] * size + torch.arange(size, device=logits.device)).flatten(1)
+    beyond = columns >= width
+    values = logits.gather(1, columns.clamp(max=width - 1))
+    return values.masked_fill_(beyond, -math.inf), columns.masked_fill_(beyond, _NO_CLASS)
+
+
+def _count_before(logits: Tensor, own: Tensor, column: Tensor) -> Tensor:
+    """How many of a tile's classes come before the one with this logit and column."""
+    is_lower = torch.arange(logits.shape[1], device=logits.device) < column
+    return torch.where(is_lower, logits >= own, logits > own).sum(1, dtype=torch.int32)
