@@ -22,6 +22,7 @@ SUITES = {
     "headline": logits_cases.headline,
     "loss": logits_cases.loss,
     "linear": linear_cases.linear,
+    "evaluation": linear_cases.evaluation,
     "bfloat16": linear_cases.bfloat16,
     "small": small_cases.small,
     "layouts": logits_cases.layouts,

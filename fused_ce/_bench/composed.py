@@ -1,33 +1,39 @@
-"""The losses as people compose them from torch's operations, to be timed beside ours."""
+"""Our functions as people compose them from torch's operations, to be timed beside ours."""
 
 import math
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from .peers import policy_loss
-
-SOFTCAP = 30.0
 
 
 def _wide(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
-def causal(logits: Tensor, labels: Tensor) -> Tensor:
+def cross_entropy(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
+    logits = _wide(logits) if options.get("out_dtype") else logits
+    z = cap * torch.tanh(logits / cap) if (cap := options.get("softcap")) else logits
+    loss = F.cross_entropy(z, target, label_smoothing=options.get("label_smoothing", 0.0))
+    z_loss = options.get("z_loss")
+    return loss + z_loss * z.logsumexp(-1).square().mean() if z_loss else loss
+
+
+def causal_lm_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """The steps of the stock loss function in transformers."""
     shifted = F.pad(labels, (0, 1), value=-100)[..., 1:]
     return F.cross_entropy(_wide(logits).flatten(0, 1), shifted.flatten())
 
 
-def policy(logits: Tensor, target: Tensor, entropy: bool = True) -> Tensor:
+def token_stats(logits: Tensor, target: Tensor) -> Any:
     log_p = _wide(logits).log_softmax(-1)
-    entropies = -(log_p.exp() * log_p).sum(-1) if entropy else None
-    return policy_loss(log_p.gather(1, target[:, None])[:, 0], entropies)
+    entropy = -(log_p.exp() * log_p).sum(-1)
+    return SimpleNamespace(log_prob=log_p.gather(1, target[:, None])[:, 0], entropy=entropy)
 
 
-def divergence(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
+def kl_div_with_logits(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
     def kl(log_p: Tensor, log_q: Tensor) -> Tensor:
         return F.kl_div(log_q, log_p, reduction="none", log_target=True).sum(-1).mean()
 
@@ -38,9 +44,18 @@ def divergence(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
     return beta * kl(log_t, log_m) + (1 - beta) * kl(log_s, log_m)
 
 
-def capped(
-    logits: Tensor, target: Tensor, z_loss: float = 0.0, label_smoothing: float = 0.0
-) -> Tensor:
-    z = SOFTCAP * torch.tanh(_wide(logits) / SOFTCAP)
-    loss = F.cross_entropy(z, target, label_smoothing=label_smoothing)
-    return loss + z_loss * z.logsumexp(-1).square().mean()
+def linear_cross_entropy(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(hidden, weight), target)
+
+
+def linear_token_stats(hidden: Tensor, weight: Tensor, target: Tensor) -> Any:
+    return token_stats(F.linear(hidden, weight), target)
+
+
+def linear_kl_div(*heads: Tensor, beta: float) -> Tensor:
+    return kl_div_with_logits(F.linear(*heads[:2]), F.linear(*heads[2:]), beta)
+
+
+def linear_top_k(hidden: Tensor, weight: Tensor, k: int, target: Tensor) -> Any:
+    """With no rank, which would take another pass."""
+    return SimpleNamespace(log_prob=_wide(F.linear(hidden, weight)).log_softmax(-1).topk(k).values)

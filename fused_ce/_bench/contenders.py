@@ -1,6 +1,8 @@
 """What is compared: our backends and modes, stock torch, and floors of bare work."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +13,24 @@ from .machine import Machine
 from .measure import Contender, Loss
 
 Contenders = dict[str, Contender]
+# One call, to be made on `fused_ce`, on `composed` and on the oracle, which have the same names.
+Description = Callable[[Any], Loss]
+
+
+def calling(name: str, **options: Any) -> Description:
+    return lambda api: functools.partial(getattr(api, name), **options)
+
+
+def policy_loss(log_prob: Tensor, entropy: Tensor | None) -> Tensor:
+    return -(log_prob if entropy is None else log_prob + 0.1 * entropy).mean()
+
+
+def policy_step(name: str, entropy: bool = True) -> Description:
+    def loss(api: Any, *inputs: Tensor) -> Tensor:
+        stats = getattr(api, name)(*inputs)
+        return policy_loss(stats.log_prob, stats.entropy if entropy else None)
+
+    return lambda api: functools.partial(loss, api)
 
 
 def on_backend(backend: str, function: Loss, device: torch.device) -> Contender:
@@ -65,14 +85,16 @@ def fresh_copy() -> Contenders:
     return {"fresh copy": Contender(lambda: copy, passes=2, is_floor=True)}
 
 
-def bare_gemms(products: int, weight_gradient: bool = True) -> Contenders:
+def bare_gemms(products: int, weight_gradient: bool = True, widened: bool = False) -> Contenders:
     """`products` GEMMs that make logits, then the gradients' GEMMs, all into reused buffers."""
 
     def load() -> Loss:
         buffers: list[Tensor] = []
+        prepared = functools.cache(lambda x: x.float() if widened else x)
 
         @torch.no_grad()
         def gemms(hidden: Tensor, weight: Tensor, *rest: Tensor) -> None:
+            hidden, weight = prepared(hidden), prepared(weight)
             if not buffers:
                 shapes = ((len(hidden), len(weight)), hidden.shape, weight.shape)
                 buffers.extend(in_huge_pages(hidden.new_empty(shape)) for shape in shapes)
@@ -86,4 +108,4 @@ def bare_gemms(products: int, weight_gradient: bool = True) -> Contenders:
         return gemms
 
     count = {2: "two", 3: "three", 4: "four"}[products + 1 + weight_gradient]
-    return {f"{count} GEMMs": Contender(load, is_floor=True)}
+    return {f"{count} GEMMs{' in float32' * widened}": Contender(load, is_floor=True)}

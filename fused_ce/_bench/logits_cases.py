@@ -3,20 +3,32 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _oracle, cross_entropy, kl_div_with_logits, token_stats
+import fused_ce
+
+from .. import _oracle, cross_entropy
 from ..integrations.transformers import causal_lm_loss
 from . import composed, peers
-from .contenders import Contenders, eager, fresh_copy, on_backend, ours, stock
+from .contenders import (
+    Contenders,
+    Description,
+    calling,
+    eager,
+    fresh_copy,
+    on_backend,
+    ours,
+    policy_step,
+    stock,
+)
 from .machine import Machine
 from .measure import Case, Contender, Inputs, Loss, in_float64, label
 
 FP32, BF16 = torch.float32, torch.bfloat16
+_BETAS = {"KL": 0.0, "reverse KL": 1.0, "Jensen-Shannon": 0.5}
 VOCABULARIES = (128256, 50257, 32000, 262144)
 CPU_HEADLINE = [(1024, 50257, FP32), (512, 128256, BF16)]
 GPU_HEADLINE = [(8192, classes, BF16) for classes in VOCABULARIES]
@@ -97,11 +109,6 @@ def layouts(machine: Machine) -> Iterator[Case]:
     yield case(soft, FP32, note="soft targets", second=lambda z: z.softmax(1))
 
 
-def _policy(logits: Tensor, target: Tensor, statistics: Loss = token_stats) -> Tensor:
-    stats = statistics(logits, target)
-    return peers.policy_loss(stats.log_prob, stats.entropy)
-
-
 def _exact_causal(logits: Tensor, labels: Tensor) -> Tensor:
     return _oracle.cross_entropy(logits[:, :-1], labels[:, 1:], dim=-1)
 
@@ -114,32 +121,25 @@ def language(machine: Machine) -> Iterator[Case]:
     rows, classes = 4096 if machine.gpu else 512, 128256
     case = functools.partial(logits_case, "language", machine, dtype=BF16, dim=-1)
 
-    contenders = ours(causal_lm_loss, machine, two_pass=True) | stock(composed.causal)
+    contenders = ours(causal_lm_loss, machine, two_pass=True) | stock(composed.causal_lm_loss)
     batch = (4, rows // 4, classes)
     yield case(batch, contenders=contenders, exact=_exact_causal, note="transformers hook")
 
-    case = functools.partial(case, (rows, classes))
-    contenders = ours(_policy, machine) | stock(composed.policy)
-    exact: Loss = functools.partial(_policy, statistics=_oracle.token_stats)
-    yield case(contenders=contenders, exact=exact, note="token_stats")
+    def described(note: str, call: Description, others: Contenders, **modes: bool) -> Case:
+        contenders = ours(call(fused_ce), machine, **modes) | (others or stock(call(composed)))
+        second = torch.clone if note in _BETAS else None
+        return case(
+            (rows, classes), contenders=contenders, exact=call(_oracle), note=note, second=second
+        )
 
-    for note, beta in (("KL", 0.0), ("reverse KL", 1.0), ("Jensen-Shannon", 0.5)):
-        exact = functools.partial(_oracle.kl_div_with_logits, beta=beta)
-        contenders = ours(functools.partial(kl_div_with_logits, beta=beta), machine)
-        contenders |= stock(functools.partial(composed.divergence, beta=beta))
-        yield case(contenders=contenders, exact=exact, note=note, second=torch.clone)
-
-    capped = functools.partial(cross_entropy, softcap=composed.SOFTCAP, out_dtype=FP32)
-    contenders = ours(capped, machine, two_pass=True)
-    contenders["plain loss"] = Contender(lambda: _plain_step, is_floor=True)
-    exact = functools.partial(_oracle.cross_entropy, softcap=composed.SOFTCAP)
-    yield case(contenders=contenders, exact=exact, note="soft cap")
-
-    extras: dict[str, Any] = {"z_loss": 1e-4, "label_smoothing": 0.1}
-    contenders = ours(functools.partial(capped, **extras), machine, in_place=True)
-    contenders |= stock(functools.partial(composed.capped, **extras))
-    exact = functools.partial(exact, **extras)
-    yield case(contenders=contenders, exact=exact, note="soft cap, z-loss, smoothing")
+    yield described("token_stats", policy_step("token_stats"), {})
+    for note, beta in _BETAS.items():
+        yield described(note, calling("kl_div_with_logits", beta=beta), {})
+    capped = functools.partial(calling, "cross_entropy", softcap=30.0, out_dtype=FP32)
+    plain = {"plain loss": Contender(lambda: _plain_step, is_floor=True)}
+    yield described("soft cap", capped(), plain, two_pass=True)
+    extras = capped(z_loss=1e-4, label_smoothing=0.1)
+    yield described("soft cap, z-loss, smoothing", extras, {}, in_place=True)
 
 
 def fallback(machine: Machine) -> Iterator[Case]:

@@ -25,7 +25,7 @@ _BURST_CALLS = 50
 
 class Step(NamedTuple):
     loss: Tensor
-    gradient: Tensor  # of the first input, or of its first rows
+    gradient: Tensor  # of the first input, or of its first rows; in an evaluation, the loss again
 
 
 @dataclasses.dataclass
@@ -68,17 +68,17 @@ def in_float64(function: Loss, inputs: Inputs, whole: tuple[int, ...] = ()) -> S
     def widen(tensor: Tensor) -> Tensor:
         return tensor.detach().double() if tensor.is_floating_point() else tensor
 
-    size = math.gcd(len(inputs[0]), 256)
+    size = math.gcd(len(inputs[0]), 64)
     groups, shared = len(inputs[0]) // size, {i: widen(inputs[i]) for i in whole}
     total, first = inputs[0].new_zeros((), dtype=torch.float64), None
     for group in range(groups):
         rows = slice(group * size, (group + 1) * size)
         parts = [shared[i] if i in whole else widen(t[rows]) for i, t in enumerate(inputs)]
-        loss = function(parts[0].requires_grad_(first is None), *parts[1:]) / groups
-        first = torch.autograd.grad(loss, parts[0])[0] if first is None else first
+        wanted = first is None and inputs[0].requires_grad
+        loss = function(parts[0].requires_grad_(wanted), *parts[1:]) / groups
+        first = torch.autograd.grad(loss, parts[0])[0] if wanted else first
         total += loss.detach()
-    assert first is not None
-    return Step(total, first)
+    return Step(total, total[None] if first is None else first)
 
 
 def peak_bytes(action: Action, device: torch.device) -> int:
@@ -115,7 +115,7 @@ class _Runner:
         loss = self.function(*inputs)
         if self.contender.is_floor:
             return None
-        return Step(loss, torch.autograd.grad(loss, leaves)[0])
+        return Step(loss, torch.autograd.grad(loss, leaves)[0] if leaves else loss[None])
 
 
 def _verify(found: Step | None, expected: Step) -> float | None:

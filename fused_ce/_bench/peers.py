@@ -4,21 +4,17 @@ import contextlib
 import functools
 import importlib
 import inspect
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..integrations.trl import patch_trl
-from .contenders import Contenders
+from .contenders import Contenders, policy_loss
 from .machine import Machine
 from .measure import Contender, Loss
 
-ENTROPY_BONUS = 0.1
 _TRL_CHUNK_CLASSES = 32768  # what its trainers pass
-
-
-def policy_loss(log_prob: Tensor, entropy: Tensor | None) -> Tensor:
-    return -(log_prob if entropy is None else log_prob + ENTROPY_BONUS * entropy).mean()
 
 
 def _liger() -> Loss:
@@ -90,11 +86,14 @@ def _cut_cross_entropy() -> Loss:
     return linear_cross_entropy
 
 
-def _torch_chunked() -> Loss:
+def with_torchs_options(api: Any) -> Loss:
     if not hasattr(torch.nn, "LinearCrossEntropyOptions"):
         raise ImportError(f"torch {torch.__version__} has no linear_cross_entropy")
-    options = torch.nn.LinearCrossEntropyOptions()
-    return functools.partial(torch.nn.functional.linear_cross_entropy, options=options)
+    return functools.partial(api.linear_cross_entropy, options=torch.nn.LinearCrossEntropyOptions())
+
+
+def torch_chunked() -> Contenders:
+    return {"torch chunked": Contender(lambda: with_torchs_options(torch.nn.functional))}
 
 
 def for_linear(machine: Machine) -> Contenders:
@@ -106,7 +105,7 @@ def for_linear(machine: Machine) -> Contenders:
         "liger cutile": Contender(functools.partial(_liger_in, "cutile")),
         "cut-cross-entropy": Contender(_cut_cross_entropy),
     }
-    return {"torch chunked": Contender(_torch_chunked)} | (on_gpu if machine.gpu else {})
+    return torch_chunked() | (on_gpu if machine.gpu else {})
 
 
 def trl_log_probs(entropy: bool, patched: bool = False) -> Contender:
