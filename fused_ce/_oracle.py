@@ -19,6 +19,12 @@ class TokenStats(NamedTuple):
     prediction: Tensor
 
 
+class TopK(NamedTuple):
+    classes: Tensor
+    log_prob: Tensor
+    rank: Tensor | None
+
+
 def transformed(
     x: Tensor, logit_scale: float = 1.0, softcap: float | None = None, temperature: float = 1.0
 ) -> Tensor:
@@ -134,57 +140,69 @@ def kl_div_with_logits(
     return _reduce(losses, reduction, kept.sum() if denominator is None else denominator)
 
 
+def _head(hidden: Tensor, weight: Tensor, target: Tensor | None, options: dict[str, Any]) -> Tensor:
+    """The logits without the padding, and at -inf for an excluded class that is no target."""
+    logits = F.linear(hidden, weight, options.get("linear_bias"))[..., : options.get("vocab_size")]
+    if (exclude := options.get("exclude")) is None:
+        return logits
+
+    def among(ids: Tensor) -> Tensor:
+        ids = ids.long() if ids.dim() == logits.dim() else ids.long()[..., None]
+        flags = F.pad(torch.zeros_like(logits, dtype=torch.bool), (1, 0))
+        return flags.scatter(-1, ids.clamp(min=-1) + 1, True)[..., 1:]
+
+    ignored = options.get("ignore_index", -100)
+    own = exclude[..., :0] if target is None else target.long().masked_fill(target == ignored, -1)
+    return logits.masked_fill(among(exclude) & ~among(own), -math.inf)
+
+
 def linear_token_stats(
-    hidden: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    *,
-    linear_bias: Tensor | None = None,
-    ignore_index: int = -100,
-    **options: Any,
+    hidden: Tensor, weight: Tensor, target: Tensor, **options: Any
 ) -> TokenStats:
-    logits = F.linear(hidden, linear_weight, linear_bias)
-    log_prob, entropy, logsumexp, prediction = token_stats(
-        logits, target, ignore_index=ignore_index, **options
-    )
-    kept = (target != ignore_index).view(*hidden.shape[:-1], -1).any(-1)
+    logits = _head(hidden, weight, target, options)
+    log_prob, entropy, logsumexp, prediction = token_stats(logits, target.long(), **options)
+    kept = (target != options.get("ignore_index", -100)).view(*hidden.shape[:-1], -1).any(-1)
     return TokenStats(log_prob, entropy * kept, logsumexp * kept, prediction.where(kept, -1))
 
 
 def linear_cross_entropy(
-    hidden: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    *,
-    linear_bias: Tensor | None = None,
-    return_stats: bool = False,
-    **options: Any,
+    hidden: Tensor, linear_weight: Tensor, target: Tensor, **options: Any
 ) -> Any:
-    loss = cross_entropy(F.linear(hidden, linear_weight, linear_bias), target, dim=-1, **options)
-    if not return_stats:
+    loss = cross_entropy(_head(hidden, linear_weight, target, options), target, dim=-1, **options)
+    if not options.get("return_stats"):
         return loss
     with torch.no_grad():
-        stats = linear_token_stats(
-            hidden, linear_weight, target, linear_bias=linear_bias, **options
-        )
-    return loss, stats
+        return loss, linear_token_stats(hidden, linear_weight, target, **options)
 
 
 def linear_kl_div(
-    hidden: Tensor,
-    linear_weight: Tensor,
-    target_hidden: Tensor,
-    target_weight: Tensor,
-    *,
-    linear_bias: Tensor | None = None,
-    target_bias: Tensor | None = None,
-    logit_scale: float = 1.0,
-    target_logit_scale: float = 1.0,
-    softcap: float | None = None,
-    target_softcap: float | None = None,
-    **options: Any,
+    hidden: Tensor, weight: Tensor, target_hidden: Tensor, target_weight: Tensor, **options: Any
 ) -> Tensor:
-    student = transformed(F.linear(hidden, linear_weight, linear_bias), logit_scale, softcap)
-    teacher = F.linear(target_hidden, target_weight, target_bias)
-    teacher = transformed(teacher, target_logit_scale, target_softcap)
-    return kl_div_with_logits(student, teacher, **options)
+    def capped(logits: Tensor, side: str) -> Tensor:
+        scale, cap = options.get(f"{side}logit_scale", 1.0), options.get(f"{side}softcap")
+        return transformed(logits[..., : options.get("vocab_size")], scale, cap)
+
+    student = capped(F.linear(hidden, weight, options.get("linear_bias")), "")
+    teacher = capped(F.linear(target_hidden, target_weight, options.get("target_bias")), "target_")
+    if (labels := options.get("labels")) is None:
+        return kl_div_with_logits(student, teacher, **options)
+    mask = (labels != -100) & options.pop("mask", True)
+    how = {name: options[name] for name in ("reduction", "denominator") if name in options}
+    hard = cross_entropy(student, labels.long().where(mask, -100), dim=-1, **how)
+    soft = kl_div_with_logits(student, teacher, mask=mask, **options)
+    return options.get("kl_weight", 1.0) * soft + options.get("ce_weight", 1.0) * hard
+
+
+def linear_top_k(
+    hidden: Tensor, weight: Tensor, k: int, target: Tensor | None = None, **options: Any
+) -> TopK:
+    logits = _head(hidden, weight, target, options).detach()
+    # Sorted before the cap, which rounds large logits to one value.
+    ordered, order = logits.sort(descending=True, stable=True)
+    classes, rank = order.masked_fill(ordered == -math.inf, -100)[..., :k], None
+    if target is not None:
+        kept = target != options.get("ignore_index", -100)
+        classes = classes.where(kept[..., None], -100)
+        rank = (order == target[..., None]).long().argmax(-1).where(kept, -1)
+    stats = token_stats(logits, classes, **options | {"ignore_index": -100})
+    return TopK(classes, stats.log_prob, rank)

@@ -1,13 +1,18 @@
 """The backends that a command covers, and the devices that it tries them on."""
 
 import argparse
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
+from .._device import POLICIES
 from .._kernels import native, tuning
 from .._kernels.backends import BACKENDS
 from .._kernels.choice import why_missing
+from .._logits.route import forget_plans
 
 CPU = torch.device("cpu")
 
@@ -52,3 +57,17 @@ def select(names: list[str] | None, devices: list[torch.device]) -> list[Backend
         for name in names
         for device in (devices if devices and "cpu" not in BACKENDS[name].preferred_on else [CPU])
     ]
+
+
+@contextlib.contextmanager
+def as_if_large() -> Iterator[None]:
+    """Sends small inputs where large ones go: to two-pass kernels, and through several tiles."""
+    sizes = {"few_elements": 0, "tile_bytes": 256 << 10, "least_scratch_bytes": 32 << 10}
+    policies = {name: each._replace(**sizes) for name, each in POLICIES.items()}  # type: ignore[arg-type]
+    kernels = {k: x._replace(least_two_pass_bytes=0) for k, x in BACKENDS.items() if x.has_kernels}
+    forget_plans()
+    try:
+        with mock.patch.dict(POLICIES, policies), mock.patch.dict(BACKENDS, kernels):
+            yield
+    finally:
+        forget_plans()

@@ -13,8 +13,7 @@ from .._bench.command import positive
 from .._bench.machine import Action, default_device, is_out_of_memory, seconds
 from .._kernels import tuning
 from .._kernels.tuning import Row, Table
-from .._logits.route import two_pass_at_any_size
-from .backends import Backend, known_name
+from .backends import Backend, as_if_large, known_name
 from .check.cases import Case, launch_layout, row_sizes
 from .check.compare import mismatch
 from .check.losses import EACH_KERNEL
@@ -102,7 +101,7 @@ class RowTuner:
         self._force(row)
         layout = launch_layout(self.row_bytes, self.dtype, self.backend.device)
         for loss in EACH_KERNEL:
-            if loss.two_pass == (pass_ is TWO_PASS):
+            if loss.has("two-pass") == (pass_ is TWO_PASS):
                 case = Case(loss, layout, self.dtype)
                 if cause := mismatch(case, self.backend.device, backward=pass_ is not FORWARD):
                     return f"{case.name}: {cause}"
@@ -144,7 +143,7 @@ def measure(backend: Backend, dtype: str, options: argparse.Namespace) -> Table:
                 break
             print(f"[{index + 1}/{len(table)}] {dtype} rows of {size} bytes", flush=True)
             tuner = RowTuner(backend, dtype, size, options.shrink)
-            with use_backend(backend.name), two_pass_at_any_size():
+            with use_backend(backend.name), as_if_large():
                 for pass_ in (FORWARD, BACKWARD, TWO_PASS):
                     table[index] = tuner.improve(pass_, table[index])
     finally:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .._kernels.arguments import DIVERGENCE, TOKEN_STATS, Options, statistics_dtype
+from .._kernels.arguments import TOKEN_STATS, Options, statistics_dtype
 
 # What forward leaves for backward, besides each row's statistics. plan.py chooses.
 #   nothing:  backward computes each tile of logits again.
@@ -113,7 +113,7 @@ def has_stats(call: Call, options: Options) -> bool:
 
 def is_fused(call: Call, options: Options) -> bool:
     """Whether one kernel gives the loss and its gradient from whole rows, and saves nothing."""
-    is_alone = options.task != DIVERGENCE and not has_stats(call, options) and call.group is None
+    is_alone = call.teacher_dtype is None and not has_stats(call, options) and call.group is None
     return is_alone and call.is_reduced and call.keeps in ("dlogits", "sums")
 
 

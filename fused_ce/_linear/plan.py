@@ -170,7 +170,7 @@ def grid_for(call: Call, options: Options, count: int) -> Grid:
     size, budget, least = logits_dtype(call).itemsize, policy.tile_bytes, policy.least_scratch_bytes
     row_bytes = max(1, classes_of_a_rank(call, options)) * size
     if call.low_memory:  # it never holds whole rows, so chunk_size counts as their bytes
-        most, budget = positions, min(budget, max(least, call.chunk_size * row_bytes or budget))
+        most, budget = positions, min(budget, call.chunk_size * row_bytes or budget)
     # Nearly square, unless the head is narrow. A copy of the block's states must fit too.
     most = min(most, max(math.isqrt(budget // size // 2), budget // row_bytes))
     most = min(most, max(64, budget // 2 // max(1, features * call.hidden.itemsize)))

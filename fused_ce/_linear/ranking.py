@@ -17,7 +17,8 @@ from .call import Call, logits_dtype
 from .terms import Tile
 from .tiles import Pass, length
 
-_NO_CLASS = 2**31  # after every class
+# Stands for a logit of -inf, so that -inf can mark what is no class: excluded, or padding.
+_LOWEST = torch.finfo(torch.float32).min
 # Tiles with fewer classes for each one wanted would spend their time in selecting.
 _CLASSES_PER_WANTED = 128
 # The targets' logits are the diagonals of products of this size.
@@ -41,7 +42,9 @@ def allocate(call: Call, options: Options, wanted: Wanted) -> list[TopK]:
     shape = (call.hidden.shape[0], wanted.k)
     classes = call.hidden.new_full(shape, -100, dtype=torch.int64)
     log_prob = call.hidden.new_zeros(shape, dtype=statistics_dtype(call.dtype))
-    return [TopK(classes, log_prob, None if call.target is None else classes.new_full(shape[:1], -1))]
+    return [
+        TopK(classes, log_prob, None if call.target is None else classes.new_full(shape[:1], -1))
+    ]
 
 
 def run_top_k(call: Call, options: Options, wanted: Wanted) -> list[TopK]:
@@ -50,7 +53,10 @@ def run_top_k(call: Call, options: Options, wanted: Wanted) -> list[TopK]:
     run = Pass(call._replace(float32_logits=True, chunk_size=max(64, most_rows)), options)
     if call.target is not None:
         check_targets(call.target, options.ignore_index, run.options.total_classes)
-    (results,), buffer = allocate(call, options, wanted), run.buffer(*run.grid[:2], logits_dtype(call))
+    (results,), buffer = (
+        allocate(call, options, wanted),
+        run.buffer(*run.grid[:2], logits_dtype(call)),
+    )
     for span in run.grid.rows:
         for tensor, values in zip(results, _of_a_block(run, span, buffer, wanted.k), strict=True):
             if tensor is not None and values is not None:
@@ -62,34 +68,33 @@ def _of_a_block(run: Pass, span: slice, buffer: Tensor, k: int) -> TopK:
     call, scratch = run.call, run.grid.scratch
     options = run.options._replace(ignore_index=-100)
     hidden = run.rows.take(call.hidden, span).to(call.dtype)
-    lowest = torch.finfo(buffer.dtype).min if call.exclude is not None else -math.inf
     best = hidden.new_empty((len(hidden), 0), dtype=torch.float32)
     classes, pieces = best.long(), []
     rank: Any = None
     if call.target is not None:
         target = call.target[span].clamp(0, options.total_classes - 1)
-        own = _target_logits(run, hidden, target[:, 0], buffer.dtype).clamp_(min=lowest)
+        own = _target_logits(run, hidden, target[:, 0], buffer.dtype).clamp_(min=_LOWEST)
         rank = torch.zeros_like(target[:, 0])
 
     for at in run.grid.classes:
-        logits = run.head.tile(at).logits(hidden, buffer[: len(hidden), : length(at)], scratch).float()
-        if call.exclude is not None:  # so that only an excluded class is at -inf
-            run.exclude(Tile(at, logits.clamp_(min=lowest)), span)
+        logits = run.head.tile(at).logits(hidden, buffer[: len(hidden), : length(at)], scratch)
+        logits = logits.float().clamp_(min=_LOWEST)
+        run.exclude(Tile(at, logits), span)
         if rank is not None:  # so that the rank and the classes agree to the bit
             targets.write_columns(logits, target - at.start, own)
-        values, columns = _candidates(logits, k)
+        runs = _in_runs(logits, k)
+        values, columns = _candidates(runs, k)
         best, classes = _largest(
             torch.cat([best, values], 1), torch.cat([classes, columns + at.start], 1), k
         )
         # As the kernel's target, the likeliest so far keeps its digits in a confident row.
-        placed = options._replace(class_offset=at.start)
-        pieces.append(targets.read(call.backend, logits, classes[:, :1], placed, best[:, :1])[0])
+        placed, leader = options._replace(class_offset=at.start), classes[:, :1].contiguous()
+        pieces.append(targets.read(call.backend, logits, leader, placed, best[:, :1])[0])
         if rank is not None:
-            rank += _count_before(logits, own, target - at.start)
+            rank += _count_before(runs, own, target - at.start)
 
-    if call.exclude is not None:
-        classes = classes.masked_fill(best == -math.inf, -100)
-        best = best.masked_fill(best == lowest, -math.inf)
+    classes = classes.masked_fill(best == -math.inf, -100)
+    best = best.masked_fill(best == _LOWEST, -math.inf)
     value = targets.finish(targets.merge(pieces, options), best, classes, options, None).value
     return TopK(classes, value[:-2].T, rank)
 
@@ -112,19 +117,36 @@ def _largest(logits: Tensor, classes: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return logits.gather(1, places), classes.expand_as(logits).gather(1, places)
 
 
-def _candidates(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Logits and their columns. The k largest lie in the k runs of columns with the largest tops."""
-    width = logits.shape[1]
-    size = max(1, math.isqrt(width // k))
-    tops = F.max_pool1d(logits, size, ceil_mode=True)
-    _, runs = _largest(tops, torch.arange(tops.shape[1], device=logits.device), k)
-    columns = (runs[..., None] * size + torch.arange(size, device=logits.device)).flatten(1)
-    beyond = columns >= width
-    values = logits.gather(1, columns.clamp(max=width - 1))
-    return values.masked_fill_(beyond, -math.inf), columns.masked_fill_(beyond, _NO_CLASS)
+def _in_runs(logits: Tensor, k: int) -> Tensor:
+    """(rows, runs, size), with about as many runs as k of them have classes."""
+    size = min(64, 1 << (logits.shape[1] // k).bit_length() // 2)
+    if padding := -logits.shape[1] % size:
+        logits = F.pad(logits, (0, padding), value=-math.inf)
+    return logits.unflatten(1, (-1, size))
 
 
-def _count_before(logits: Tensor, own: Tensor, column: Tensor) -> Tensor:
-    """How many of a tile's classes come before the one with this logit and column."""
-    is_lower = torch.arange(logits.shape[1], device=logits.device) < column
-    return torch.where(is_lower, logits >= own, logits > own).sum(1, dtype=torch.int32)
+def _gather_runs(runs: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits of some runs in each row, and their columns."""
+    size = runs.shape[2]
+    columns = (numbers[..., None] * size + torch.arange(size, device=runs.device)).flatten(1)
+    return runs.flatten(1).gather(1, columns), columns
+
+
+def _candidates(runs: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The k largest logits lie in the k runs with the largest tops."""
+    numbers = torch.arange(runs.shape[1], device=runs.device)
+    return _gather_runs(runs, _largest(runs.amax(2), numbers, k)[1])
+
+
+def _count_before(runs: Tensor, own: Tensor, column: Tensor) -> Tensor:
+    """How many of a tile's classes come before the one with this logit and column.
+
+    In the runs before its own, equal logits do too. It overwrites the tile.
+    """
+    place = (column // runs.shape[2]).clamp(0, runs.shape[1] - 1)
+    nearby, columns = _gather_runs(runs, place)
+    ties = ((nearby == own) & (columns < column)).sum(1)
+    # A processor may be set to take a denormal number for 0.
+    below = own.nextafter(own.new_full((), -math.inf)).minimum(own - torch.finfo(own.dtype).tiny)
+    bounds = torch.where(torch.arange(runs.shape[1], device=runs.device) < place, below, own)
+    return ties + runs.gt_(bounds[..., None]).sum(2).sum(1, dtype=torch.int64)

@@ -44,7 +44,8 @@ def linear_top_k(
     call, options = checked_call(input, linear_weight, options, **head)  # type: ignore[arg-type]
     check_matrix("linear_weight", linear_weight)
     check_integer("k", k)
-    if not 1 <= k <= (classes := options.total_classes or linear_weight.shape[0]):
+    classes = options.total_classes or linear_weight.shape[0]
+    if not 1 <= k <= classes:
         raise ValueError(f"k must be from 1 to the number of classes, {classes}, not {k}")
     positions = input.shape[:-1]
     if target is not None:

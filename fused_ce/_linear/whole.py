@@ -144,7 +144,9 @@ def top_k(call: Call, options: Options, k: int) -> TopK:
     logits = logits_of(call, options).detach()
     order, rank = logits.argsort(descending=True, stable=True), None
     if call.exclude is not None:  # those go last, and become padding
-        is_gone, places = _excluded(call.exclude, order.shape[-1]).gather(-1, order).sort(stable=True)
+        is_gone, places = (
+            _excluded(call.exclude, order.shape[-1]).gather(-1, order).sort(stable=True)
+        )
         order = order.gather(-1, places).masked_fill(is_gone, -100)
     if call.target is not None:
         if not needs_plain_torch(call.target):

@@ -3,11 +3,10 @@
 A plan follows from plain values that describe the call, so `look_up` works each one out only once.
 """
 
-import contextlib
 import enum
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -110,21 +109,6 @@ def _known_plan(planner: Callable[..., Plan], mode: tuple[Any, ...], *described:
 
 
 forget_plans = _known_plan.cache_clear  # after a change to a backend's record or a device's policy
-
-
-@contextlib.contextmanager
-def two_pass_at_any_size() -> Iterator[None]:
-    """For checking and tuning those kernels, which small logits would otherwise never reach."""
-    usual = dict(BACKENDS)
-    for name, backend in usual.items():
-        if backend.has_kernels:
-            BACKENDS[name] = backend._replace(least_two_pass_bytes=0)
-    forget_plans()
-    try:
-        yield
-    finally:
-        BACKENDS.update(usual)
-        forget_plans()
 
 
 def look_up(planner: Callable[..., Plan], *described: Any) -> Plan:

@@ -7,10 +7,9 @@ from torch.testing import assert_close
 
 import fused_ce
 from fused_ce._linear import terms as losses
-from fused_ce._logits.route import two_pass_at_any_size
 from fused_ce.integrations.transformers import causal_lm_loss
 
-from ..support.backends import always_in_blocks, operators_run, rerouted
+from ..support.backends import always_in_blocks, operators_run, rerouted, two_pass_at_any_size
 from ..support.keywords import (
     TARGET,
     TEACHER,
@@ -134,7 +133,7 @@ def overwrites_the_logits(ours, stock, monkeypatch):
 
 def writes_the_gradient_in_forward(ours, stock, monkeypatch):
     x = X.clone().requires_grad_()
-    with two_pass_at_any_size():
+    with rerouted(two_pass_at_any_size()):
         expected, loss = torch.autograd.grad(stock(x), x), ours(x, expected_grad=1.0)
     x.data.fill_(torch.nan)
     assert_close(torch.autograd.grad(loss, x), expected)
@@ -219,6 +218,7 @@ EFFECTS = {
 
 def test_every_loss_is_an_entry_point_here():
     others = {"TokenStats", "distributed", "explain", "integrations", "patch_torch", "use_backend"}
+    others |= {"TopK", "linear_top_k"}  # which has no gradient: see tests/linear/test_top_k.py
     assert set(fused_ce.__all__) - others <= set(ENTRY_POINTS)
 
 

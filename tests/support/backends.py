@@ -46,6 +46,11 @@ def always_in_blocks():
     return mock.patch.dict(_device.POLICIES, policies)
 
 
+def two_pass_at_any_size():
+    kernels = {k: x._replace(least_two_pass_bytes=0) for k, x in BACKENDS.items() if x.has_kernels}
+    return mock.patch.dict(BACKENDS, kernels)
+
+
 def without_kernels():
     """As where no library was built, the only case in which float32 logits are taken whole."""
     return mock.patch.object(route, "_lacks_kernels", lambda device: True)
@@ -120,8 +125,7 @@ def forced(variant):
         # Before the calls are counted, since it checks itself.
         assert why_missing(name, torch.empty(0, device=backend.device).device) is None
         routing = without_kernels() if variant == "torch-whole" else always_in_blocks()
-        stack.enter_context(rerouted(routing, *backend.counting()))
-        stack.enter_context(route.two_pass_at_any_size())
+        stack.enter_context(rerouted(routing, two_pass_at_any_size(), *backend.counting()))
         stack.enter_context(fused_ce.use_backend(name))
         yield backend
     assert name == "torch" or backend.calls.total(), f"no {name} kernel ran"

@@ -49,6 +49,8 @@ def wide(tensor):
     if not isinstance(tensor, torch.Tensor):
         return tensor
     tensor = tensor.detach().cpu()
+    if tensor.dtype == torch.bool:
+        return tensor.clone()
     return tensor.to(torch.float64 if tensor.is_floating_point() else torch.int64, copy=True)
 
 

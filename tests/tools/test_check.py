@@ -1,8 +1,10 @@
 """`fused-ce check` passes right kernels, and catches wrong ones."""
 
+import itertools
 import math
 import re
 import sys
+from typing import get_args
 from unittest import mock
 
 import pytest
@@ -11,9 +13,11 @@ import torch
 import fused_ce
 from fused_ce._cli import main
 from fused_ce._cli.backends import CPU, Backend
-from fused_ce._cli.check import cases, compare, confident, inputs, losses
+from fused_ce._cli.check import cases, compare, inputs, losses
+from fused_ce._linear import gemm, plan
+from fused_ce._linear.call import Keep
 
-from ..support import cuda_host
+from ..support import cuda_host, gpu_policy
 from ..support.commands import ON_HOST, succeed
 
 WITH_TORCH_ALONE = """
@@ -41,7 +45,9 @@ def test_progress_reaches_a_pipe_in_ten_lines(capsys):
 def test_without_a_store_for_one_rank_it_skips_the_sharded_cases(monkeypatch, capsys):
     monkeypatch.delattr(torch.distributed, "HashStore")  # as on Windows
     assert main(["check", "--backend=cpu", "--quick", "--match=linear"]) == 0
-    assert not any(case.loss.sharded for case in cases.plan(Backend("cpu", CPU), quick=False))
+    assert not any(
+        case.loss.has("sharded") for case in cases.plan(Backend("cpu", CPU), quick=False)
+    )
 
 
 def test_the_benchmarks_help_says_how_long_it_takes(capsys):
@@ -96,7 +102,7 @@ def test_few_rows_keeps_every_case_of_cuda_host_and_rows_enough_to_fill_a_gpu(mo
     cuda_host.load()
     usual, few = (cases.plan(backend, True, few_rows) for few_rows in (False, True))
     assert [case.name for case in few] == [case.name for case in usual]
-    sizes = [sum(math.prod(case.layout.stored) for case in plan) for plan in (usual, few)]
+    sizes = [sum(math.prod(case.layout.stored) for case in each) for each in (usual, few)]
     assert sizes[1] < sizes[0] / 3
     for threads in (128, 256, 1024):  # with fewer, csrc/cuda/shape.h splits each row over blocks
         rows, _ = cases.launch_layout(1 << 18, "float32", CPU, threads).stored
@@ -121,9 +127,33 @@ def test_the_quick_plan_leaves_out_no_loss_layout_or_dtype():
     assert len({case.name for case in full}) == len(full) > 10 * len(quick)
 
 
+@pytest.mark.parametrize("amount", ["--full", "--quick"])
+def test_it_takes_every_plan_and_every_form_of_gemm(amount, monkeypatch):
+    plans, forms, grid_for, one_gemm = set(), set(), plan.grid_for, gemm._one_gemm
+
+    def spy_on_plan(call, *others):
+        grid = grid_for(call, *others)
+        plans.update({call.keeps, ("rows", len(grid.rows) > 1), ("classes", len(grid.classes) > 1)})
+        return grid
+
+    def spy_on_gemm(a, b, out, start, alpha):
+        kinds = {"mixed": out.dtype != a.dtype, "adding": start is out, "scaled": alpha != 1}
+        kinds |= {"bias": start is not None and start is not out, "odd": out.shape[1] == 3}
+        forms.update(kinds.items())
+        return one_gemm(a, b, out, start, alpha)
+
+    monkeypatch.setattr(plan, "grid_for", spy_on_plan)
+    monkeypatch.setattr(gemm, "_one_gemm", spy_on_gemm)
+    flags = ["--skip=sharded", amount] if amount == "--full" else [amount]
+    with gpu_policy.policy("gpu"):
+        assert main(["check", "--backend=cpu", "--match=linear", *flags]) == 0
+    assert plans >= {*get_args(Keep), *itertools.product(("rows", "classes"), (False, True))}
+    assert len(forms) == 10
+
+
 def test_the_layouts_keep_their_strides_and_offsets():
     made = {
-        layout.name: inputs.Inputs(layout, torch.bfloat16, CPU, False).logits()
+        layout.name: inputs.Inputs(layout, torch.bfloat16, CPU, False, False).logits()
         for layout in inputs.layouts(1)
     }
     assert made["misaligned"].data_ptr() % 16 == 2
@@ -203,7 +233,8 @@ def test_the_status_covers_every_gpu_and_the_check_one_of_each_model():
 
 @pytest.mark.parametrize("part", ["output", "gradient"])
 def test_a_confident_row_that_rounds_to_nothing_is_caught(monkeypatch, part):
-    case = cases.Case(confident.FROM_LOGITS[0], inputs.layouts(1)[1], "float32")
+    loss = next(loss for loss in losses.FROM_LOGITS if loss.has("confident"))
+    case = cases.Case(loss, inputs.layouts(1)[1], "float32")
     assert compare.mismatch(case, CPU) is None
     if part == "output":
         real = fused_ce.cross_entropy

@@ -12,8 +12,7 @@ import torch.distributed as dist
 from ... import use_backend
 from ..._bench.machine import is_out_of_memory
 from ..._kernels.backends import BACKENDS
-from ..._logits.route import two_pass_at_any_size
-from ..backends import Backend, gpus, known_name, select
+from ..backends import Backend, as_if_large, gpus, known_name, select
 from .cases import Case, plan
 from .compare import mismatch
 
@@ -38,7 +37,9 @@ def _one_rank(device: torch.device) -> Iterator[None]:
 
 def _failures(backend: Backend, cases: list[Case]) -> Iterator[str]:
     tenth = -(-len(cases) // 10)
-    for sharded, group in itertools.groupby(enumerate(cases, 1), lambda c: c[1].loss.sharded):
+    for sharded, group in itertools.groupby(
+        enumerate(cases, 1), lambda c: c[1].loss.has("sharded")
+    ):
         with _one_rank(backend.device) if sharded else contextlib.nullcontext():
             for number, case in group:
                 if (number - 1) % tenth == 0:
@@ -78,7 +79,7 @@ def _check(
         if not (cases := _cases(backend, options)):
             parser.error(f"no case of the {backend.name} backend matches")
         print(f"{backend.name} on {backend.place()}", flush=True)
-        with use_backend(backend.name), two_pass_at_any_size():
+        with use_backend(backend.name), as_if_large():
             for failure in itertools.islice(_failures(backend, cases), _MOST_FAILURES):
                 print(f"  FAILED {failure}", flush=True)
                 wrong = True

@@ -7,14 +7,15 @@ import torch
 
 from ..._kernels import tuning
 from ..backends import Backend
-from . import confident, losses
+from . import losses
 from .inputs import Layout, layouts
 
 # Between them, they take each plan of the linear losses, and each form of GEMM.
 _HEAD_LAYOUTS = [
-    Layout("odd vocabulary", (61, 1003), chunk_size=24),
-    Layout("aligned vocabulary", (64, 4096), chunk_size=24),
+    Layout("odd vocabulary", (61, 1003), features=16, chunk_size=24),
+    Layout("aligned vocabulary", (64, 4096), features=16, chunk_size=24),
     Layout("few rows", (24, 2051), features=64),
+    Layout("a row for each feature", (100, 4099), features=64),
     Layout("many rows", (300, 2051), features=64),
 ]
 
@@ -80,12 +81,10 @@ def _launches(backend: Backend, quick: bool, few_rows: bool) -> list[Case]:
 def plan(backend: Backend, quick: bool, few_rows: bool = False) -> list[Case]:
     """The sharded losses come last, since they need a process group."""
     from_logits = layouts(_multiprocessors(backend.device), few_rows)
-    sharded = losses.SHARDED + confident.SHARDED
-    if not hasattr(torch.distributed, "HashStore"):  # as on Windows
-        sharded = []
+    sharded = losses.SHARDED if hasattr(torch.distributed, "HashStore") else []  # not on Windows
     return [
-        *_combine(losses.FROM_LOGITS + confident.FROM_LOGITS, from_logits, quick),
+        *_combine(losses.FROM_LOGITS, from_logits, quick),
         *_launches(backend, quick, few_rows),
-        *_combine(losses.FROM_HIDDEN_STATES + confident.FROM_HIDDEN_STATES, _HEAD_LAYOUTS, quick),
+        *_combine(losses.FROM_HIDDEN_STATES, _HEAD_LAYOUTS, quick),
         *_combine(sharded, _HEAD_LAYOUTS, quick),
     ]

@@ -8,7 +8,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,6 @@ from ..._bench.machine import is_out_of_memory
 from ..._kernels.tuning import DTYPES
 from .cases import Case
 from .inputs import Inputs
-from .losses import Api
 
 # The oracle under all of the product's names. One rank holds the whole vocabulary.
 _EXACT = SimpleNamespace(
@@ -40,11 +39,12 @@ class Results(NamedTuple):
     gradients: tuple[Tensor, ...]
 
 
-def _results(api: Api, case: Case, inputs: Inputs, backward: bool) -> Results:
+def _results(api: Any, case: Case, inputs: Inputs, backward: bool) -> Results:
     returned = case.loss.call(api, inputs)
     outputs = (returned,) if isinstance(returned, Tensor) else tuple(returned)
     differentiable = [output for output in outputs if output.requires_grad]
     upstream = [inputs.upstream(output) for output in differentiable]
+    backward = backward and bool(differentiable)
     gradients = torch.autograd.grad(differentiable, inputs.leaves, upstream) if backward else ()
     return Results(tuple(output.detach() for output in outputs), gradients)
 
@@ -114,10 +114,12 @@ def _without_tf32() -> Iterator[None]:
 @_without_tf32()
 def mismatch(case: Case, device: torch.device, backward: bool = True) -> str | None:
     """What is wrong with the backend in force, if anything. Lack of memory is raised."""
-    narrow, wide = (Inputs(case.layout, DTYPES[case.dtype], device, wide) for wide in (False, True))
-    output_error = _relative_error if case.loss.relative_outputs else _output_error
-    element_error = _relative_error if case.loss.relative_gradients else _gradient_error
-    gradient_error = _product_error if case.loss.linear else element_error
+    dtype, confident = DTYPES[case.dtype], case.loss.has("confident")
+    narrow, wide = (Inputs(case.layout, dtype, device, each, confident) for each in (False, True))
+    output_error = _relative_error if confident else _output_error
+    # Under a cap, a confident row's slope is a difference of nearly equal numbers.
+    element_error = _relative_error if confident and not case.loss.has("cap") else _gradient_error
+    gradient_error = _product_error if case.loss.has("linear") else element_error
     try:
         found = _results(fused_ce, case, narrow, backward)
         expected = _results(_EXACT, case, wide, backward)

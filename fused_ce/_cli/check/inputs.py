@@ -15,7 +15,7 @@ class Layout(NamedTuple):
     stored: tuple[int, ...]
     view: Callable[[Tensor], Tensor] = lambda stored: stored
     dim: int = -1
-    features: int = 16  # this and the next are for losses from hidden states
+    features: int = 0  # this and the next are for losses from hidden states
     chunk_size: int | None = None
 
 
@@ -45,9 +45,10 @@ class Inputs:
     """Two with the same arguments make the same numbers, so that one can be in float64."""
 
     def __init__(
-        self, layout: Layout, dtype: torch.dtype, device: torch.device, wide: bool
+        self, layout: Layout, dtype: torch.dtype, device: torch.device, wide: bool, confident: bool
     ) -> None:
         self.layout, self.dtype, self.device, self.wide = layout, dtype, device, wide
+        self.confident = confident  # each row's target leads all other classes together
         self.generator = torch.Generator(device).manual_seed(0)
         self.leaves: list[Tensor] = []
         self.dim, self.features, self.chunk_size = layout.dim, layout.features, layout.chunk_size
@@ -69,13 +70,14 @@ class Inputs:
         self.leaves.append(tensor.requires_grad_())
         return tensor
 
-    def logits(self, requires_grad: bool = True, confident_of: Tensor | None = None) -> Tensor:
-        """In each row, the class in `confident_of` leads all the others together."""
+    def logits(self, requires_grad: bool = True, target: Tensor | None = None) -> Tensor:
         values = 3 * torch.randn(self.layout.stored, generator=self.generator, device=self.device)
-        if confident_of is not None:
+        if self.confident and target is not None:
             rows = self.layout.view(values).movedim(self.dim, -1)
             raised = rows.logsumexp(-1) + _LONGEST_LEAD * self._uniform(*self.positions)
-            rows.scatter_(-1, confident_of.clamp(min=0)[..., None], raised[..., None])
+            rows.scatter_(
+                -1, target.view(*self.positions, -1)[..., -1:].clamp(min=0), raised[..., None]
+            )
         logits = self.layout.view(self._stored(values)).detach()
         return self._leaf(logits) if requires_grad else logits
 
@@ -92,6 +94,10 @@ class Inputs:
         """Some are ignored, and the first and last class are among the others."""
         target = self._integers(0, self.classes, *self.positions, *more)
         target.view(-1)[:1], target.view(-1)[-1:] = 0, self.classes - 1
+        if self.confident and self.layout.features:
+            target.fill_(self.classes // 3)
+        if self.confident and more:  # a second kept target's gradient would hide the first one's
+            target[..., :-1] = -100
         return target.where(self.mask(*more), -100)
 
     def class_weight(self) -> Tensor:
@@ -108,13 +114,10 @@ class Inputs:
             return hidden, weight
         return self._leaf(hidden), weight if frozen else self._leaf(weight)
 
-    def confident_head(self, frozen: bool = False) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor]:
-        """Hidden states, a weight and targets; and a bias that puts those about 20 nats ahead."""
-        favourite = self.classes // 3
-        bias = torch.zeros(self.classes, device=self.device)
-        bias[favourite] = 32
-        target = torch.where(self.mask(), favourite, -100)
-        return (*self.head(frozen=frozen), target), self._stored(bias)
+    def bias(self) -> Tensor | None:
+        """It puts a confident head's one target about 20 nats ahead."""
+        is_target = torch.arange(self.classes, device=self.device) == self.classes // 3
+        return self._stored(32 * is_target) if self.confident else None
 
     def upstream(self, output: Tensor) -> Tensor:
         """That of a reduced loss undoes a mean, which would underflow float16."""
