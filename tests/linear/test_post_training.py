@@ -14,9 +14,10 @@ def recipes():
     return functions_of("post-training.md")
 
 
-@pytest.fixture
-def batch(device):
+@pytest.fixture(params=["some ignored", "all ignored"])
+def batch(device, request):
     hidden, head, _, target = make_head((4, 6), device=device)
+    target = target.fill_(-100) if request.param == "all ignored" else target
     return hidden, head, target, (hidden @ head.T).log_softmax(-1)
 
 
@@ -34,7 +35,7 @@ def test_grpo(recipes, batch):
     ratio, drift = (log_prob - old).exp(), reference - log_prob
     clipped = torch.where(advantage[:, None] > 0, ratio.clamp(max=1.2), ratio.clamp(min=0.8))
     each = 0.04 * (drift.exp() - drift - 1) - clipped * advantage[:, None]
-    expected = (each + 0.01 * (log_p.exp() * log_p).sum(-1))[kept].mean()
+    expected = (each + 0.01 * (log_p.exp() * log_p).sum(-1))[kept].sum() / max(1, kept.sum())
     loss = recipes.grpo(hidden, head, target, old, reference, advantage)
     assert_same(loss, expected, (hidden, head))
 
@@ -56,11 +57,29 @@ def test_top_k_distillation(recipes, batch):
         -torch.inf,
     )
     teacher = torch.zeros_like(log_p).scatter(-1, top.indices, top.values.softmax(-1))
-    expected = F.kl_div(log_p[kept], teacher[kept], reduction="batchmean")
+    expected = F.kl_div(log_p[kept], teacher[kept], reduction="sum") / max(1, kept.sum())
     classes = top.indices.masked_fill(~kept[..., None], -100)
     classes[0, 0, 3:] = -100
     loss = recipes.top_k_distillation(hidden, head, classes, top.values)
     assert_same(loss, expected, (hidden, head))
+
+
+@pytest.mark.parametrize("sharpness", [1, 30])
+def test_a_stored_teacher_with_its_tail(recipes, batch, sharpness):
+    hidden, head, target, _ = batch
+    teacher, kept = (sharpness * torch.randn_like(hidden), head.detach().flip(0)), target != -100
+    classes, log_probs = recipes.store_teacher(*teacher, target, k=5)
+    order = (teacher[0] @ teacher[1].T).argsort(descending=True)
+
+    def buckets(hidden, head):
+        log_p = (hidden.double() @ head.double().T).log_softmax(-1).gather(-1, order)[kept]
+        return torch.cat([log_p[:, :5], log_p[:, 5:].logsumexp(1, keepdim=True)], 1)
+
+    assert classes.dtype == torch.int32
+    assert_close(log_probs[kept], buckets(*teacher).float(), rtol=1e-5, atol=1e-4)
+    expected = F.kl_div(buckets(hidden, head), buckets(*teacher), reduction="sum", log_target=True)
+    loss = recipes.distill_stored(hidden, head, classes, log_probs)
+    assert_same(loss, expected.float() / max(1, kept.sum()), (hidden, head))
 
 
 @pytest.mark.parametrize("example", ["distill", "policy_gradient"])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fused_ce
-from examples import tiny_lm
+from examples import recommender, tiny_lm
 
 from ..support.backends import operators_run
 
@@ -38,3 +38,10 @@ def test_the_tensor_parallel_head_under_torchrun():
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [*torchrun, *loopback, "-m", "examples.tensor_parallel"]
     assert "The curves match." in subprocess.check_output(command, text=True, timeout=300)
+
+
+def test_the_recommender_learns_as_it_does_with_whole_logits():
+    stock, fused = (recommender.run(4000, fused, steps=20) for fused in (False, True))
+    for name in ("Recall@10", "NDCG@10", "MRR"):
+        assert fused[name] == pytest.approx(stock[name], abs=0.01)
+    assert fused["Recall@10"] > 0.1 and fused["step MiB"] < stock["step MiB"] / 2
