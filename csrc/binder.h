@@ -171,9 +171,8 @@ class Binder {
     p.inner = sizes[rank - 2];
     p.classes = int(sizes[rank - 1]);
     p.positions = p.outer * p.inner;
-    STD_TORCH_CHECK(p.positions > 0, "fused_ce: logits must not be empty");
     p.logits = describe(logits_);
-    STD_TORCH_CHECK(p.logits.class_stride == 1 || p.logits.inner_stride == 1,
+    STD_TORCH_CHECK(p.logits.class_stride == 1 || p.logits.inner_stride == 1 || !p.positions,
                     "fused_ce: classes or positions must be adjacent in memory");
   }
 

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <cmath>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -31,6 +33,10 @@ struct Operators {
     const Options chosen = decode_options(options);
     Binder b({logits, target, soft_target, weight, sample_weight, denominator}, chosen);
     const Outputs out = b.allocate_outputs(Reduction(reduction), DType(dtype));
+    if (!b.problem.positions) {  // in a compiled graph whose size depends on the data
+      torch::stable::fill_(out.value, out.mean_divisor ? NAN : 0.);
+      return {out.value, out.stats, out.mean_divisor, out.prediction};
+    }
     // Reverse KL becomes forward KL, and a mixture is measured from the side that it is nearer to.
     if (chosen.task == kDivergenceTask && chosen.beta > 0.5) b.swap_roles();
     if (b.problem.kind == Kind::kMixture) Backend::forward(normalisers_of(b.problem), logits);
@@ -47,6 +53,7 @@ struct Operators {
     const Tensor gradient = b.allocate_gradient();
     const Outputs out = b.allocate_outputs(Reduction(reduction), DType(dtype));
     const Tensor saved_guess = b.bind_guess(guess, host_guess);
+    STD_TORCH_CHECK(b.problem.positions, "fused_ce: logits must not be empty");
     Backend::forward(b.problem, logits);
     return {out.value, out.stats, out.mean_divisor, gradient, saved_guess};
   }
@@ -59,7 +66,7 @@ struct Operators {
     b.bind_gradient(gradient);
     b.bind_upstream(upstream);
     const Outputs out = b.allocate_outputs(Reduction::kNone);
-    Backend::forward(b.problem, logits);
+    if (b.problem.positions) Backend::forward(b.problem, logits);
     return out.value;
   }
 
@@ -71,7 +78,7 @@ struct Operators {
     const Tensor gradient = b.allocate_gradient();
     b.bind_upstream(upstream);
     b.bind_saved(stats);
-    Backend::backward(b.problem, logits);
+    if (b.problem.positions) Backend::backward(b.problem, logits);
     return gradient;
   }
 
@@ -85,7 +92,7 @@ struct Operators {
     b.bind_upstream(upstream);
     b.bind_saved(stats);
     b.bind_guesses(expected_upstream, seen_upstream);
-    Backend::backward(b.problem, logits);
+    if (b.problem.positions) Backend::backward(b.problem, logits);
   }
 
   static Tensor pack(std::string /*options*/, Tensor stats, Tensor target,

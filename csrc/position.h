@@ -254,6 +254,7 @@ struct Coefficients {
   F of_soft_target;            // multiplies a (kGeneral) or e' (kDivergence)
   F of_log;                    // multiplies e * d (kToken) or e * log(mixture / student) (kMixture)
   F log2_sum_ratio;            // kMixture
+  F nearly_all;                // kMixture: an e above this is the whole sum, but for rounding
 };
 
 // For a gradient of (own + others) * softmax - own * onehot. At a confident target, of_exp and
@@ -283,7 +284,7 @@ FCE_INLINE Coefficients<F> gradient_coefficients(const Problem& p, const F (&sav
   // If every sample weight is 0, so is the mean's divisor, and g is infinite.
   if constexpr (K != Kind::kToken) g = label.sample_weight != 0.f ? g * label.sample_weight : F{};
   const F zero = splat<F>(-0.f);  // see no_sums
-  Coefficients<F> c = {label.kept, label.column, saved[kMaxRow], zero, zero,
+  Coefficients<F> c = {label.kept, label.column, saved[kMaxRow], zero, zero, zero,
                        zero,       zero,         zero,           zero, zero};
   if constexpr (kHasTeacher<K>) c.teacher_max = saved[kTeacherMaxRow];
   if constexpr (K == Kind::kDivergence) {
@@ -295,6 +296,7 @@ FCE_INLINE Coefficients<F> gradient_coefficients(const Problem& p, const F (&sav
     c.of_log = log_ratio == log_ratio ? g * -share / saved[kSumRow] : splat<F>(kNaN);
     c.of_exp = c.of_log * saved[kFromMixtureRow];
     c.log2_sum_ratio = kLog2e * log_ratio;
+    c.nearly_all = saved[kSumRow] * 0.9999998f;
   } else if constexpr (K == Kind::kToken) {
     const F of_entropy = upstream.at[kEntropyRow], of_logsumexp = upstream.at[kLogsumexpRow];
     c.active = (label.kept != 0) | (of_entropy != 0.f) | (of_logsumexp != 0.f);
@@ -321,9 +323,13 @@ FCE_INLINE F dense_gradient(const Problem& p, const Coefficients<F>& c, const El
   if constexpr (K == Kind::kToken) of_exp += c.of_log * (e > 0.f ? d : F{});
   if constexpr (K == Kind::kMixture) {
     const F log2_ratio = teacher_lead(p, d, teacher_d) * p.gain_log2e + c.log2_sum_ratio;
-    // In reverse KL the mixture is the teacher.
-    if (p.one_minus_beta == 0.f) of_exp += c.of_log * kLn2 * (e > 0.f ? log2_ratio : F{});
-    else of_exp += c.of_log * Mixture<F>(p, log2_ratio).log_mixture.value();
+    if (p.one_minus_beta == 0.f) {  // in reverse KL the mixture is the teacher
+      of_exp += c.of_log * kLn2 * (e > 0.f ? log2_ratio : F{});
+      // A certain class's log-ratio is the divergence, however large: only their rounding is left.
+      of_exp = e > c.nearly_all ? 0.f * of_exp : of_exp;
+    } else {
+      of_exp += c.of_log * Mixture<F>(p, log2_ratio).log_mixture.value();
+    }
   }
   F gradient = e * of_exp;
   if constexpr (K == Kind::kDivergence) gradient -= c.of_soft_target * teacher_exp(p, teacher_d);

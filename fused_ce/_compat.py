@@ -42,6 +42,8 @@ _compile_context = _find("_guards.CompileContext.try_get")
 _any_autocast = _find("_C._is_any_autocast_enabled")
 _make_wrapper = _find("Tensor._make_wrapper_subclass")
 _resolve_group = _find("distributed.distributed_c10d._resolve_process_group")
+_lazy_clone = _find("_lazy_clone")
+_hooks_are_enabled = _find("_C._autograd._saved_tensors_hooks_is_enabled")
 _HAS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
@@ -125,6 +127,19 @@ def has_saved_tensor_hooks() -> bool:
             return False
     except RuntimeError:
         return True
+
+
+def allows_hooks() -> bool:
+    """Whether saved-tensor hooks may be set here. False if that cannot be known."""
+    return _hooks_are_enabled is not None and _hooks_are_enabled()
+
+
+def lazy_clone(tensor: Tensor) -> Tensor | None:
+    """A copy that shares the memory until either is written. None if torch does not own that."""
+    try:
+        return None if _lazy_clone is None else _lazy_clone(tensor)
+    except RuntimeError:
+        return None
 
 
 def may_autocast(tensor: Tensor) -> bool:
@@ -322,6 +337,26 @@ def size_hint(size: int) -> int:
     if hasattr(symbolic_shapes, "optimization_hint"):
         return symbolic_shapes.optimization_hint(size, _LARGE)
     return size if symbolic_shapes.has_static_value(size) else _LARGE
+
+
+def surely(condition: Any) -> bool:
+    """False too if it concerns a size that depends on the data, on which no graph can guard."""
+    if not is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def same_shape(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Sizes that depend on the data are taken as equal, and compared when the graph runs."""
+    if not is_compiling() or len(first) != len(second):
+        return len(first) == len(second) and first == second
+    for size, other in zip(first, second, strict=True):
+        if surely(size != other):
+            return False
+        torch._check(size == other)
+    return True
 
 
 def resolved_options(options: Any, *sizes: Any) -> tuple[int, bool]:

@@ -26,6 +26,8 @@ class Policy(NamedTuple):
     block_elements: int
     # Up to this many logits, the torch backend's many small operations cost more than they save.
     few_elements: int = 1 << 18
+    # Whether a lazy copy is sound. On a GPU, `record_stream` would pass over its memory.
+    copies_on_write: bool = False
     # torch's exp goes to MKL, which on AMD processors takes three times as long as exp2.
     slow_exp: bool = False
     # The linear losses cut no temporary smaller than this: each piece costs calls of its own.
@@ -80,6 +82,7 @@ POLICIES = {
         chunk_bytes=256 << 20,
         tile_bytes=8 << 20,
         block_elements=1 << 19,
+        copies_on_write=True,
         slow_exp=cpu_name().startswith("AMD "),
         least_scratch_bytes=256 << 10,
         has_native_gemm=_cpu_has_native_gemm,

@@ -7,7 +7,7 @@ from . import _compat
 from ._layout import overlaps_itself
 
 
-def aliases_allowed(input: Tensor, logits: Tensor) -> float:
+def aliases_allowed(input: Tensor, logits: Tensor) -> int:
     """Decides in forward: with how many tensors on their memory may the logits be overwritten?
 
     `logits` is the folded `input`. 0 means never.
@@ -15,14 +15,14 @@ def aliases_allowed(input: Tensor, logits: Tensor) -> float:
     root = _compat.root_of(input)
     if type(input) is not Tensor or root is None or overlaps_itself(logits):
         return 0
-    if not root.is_leaf:
-        return len({id(tensor) for tensor in (root, input, logits)})
     # A leaf may be a weight, unless the caller hands over the very tensor. Reentrant checkpointing
     # makes such leaves of its inputs.
-    return torch.inf if root is input and not _compat.may_be_in_backward() else 0
+    if root.is_leaf and (root is not input or _compat.may_be_in_backward()):
+        return 0
+    return len({id(tensor) for tensor in (root, input, logits)})
 
 
-def claim(logits: Tensor, aliases: float) -> Tensor | None:
+def claim(logits: Tensor, aliases: int) -> Tensor | None:
     """Decides in backward: the logits' memory, or None if something else still holds it."""
     if not aliases or torch.compiler.is_compiling():  # compiled autograd plans its own buffers
         return None

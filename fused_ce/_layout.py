@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from ._compat import surely
+
 
 def folded_shape(
     shape: tuple[int, ...], strides: tuple[int, ...], dim: int
@@ -13,19 +15,19 @@ def folded_shape(
     sizes: list[int] = []
     steps: list[int] = []
     for size, stride in zip(without(shape, dim), without(strides, dim), strict=True):
-        if size == 1:
+        if surely(size == 1):
             continue
-        if steps and steps[-1] == size * stride:
+        if steps and surely(steps[-1] == size * stride):
             sizes[-1] *= size
             steps[-1] = stride
         else:
             sizes.append(size)
             steps.append(stride)
     # The gradient copies the order of these strides, so exactly one may be the smallest.
-    positions_are_adjacent = len(steps) > 0 and steps[-1] == 1
+    positions_are_adjacent = len(steps) > 0 and surely(steps[-1] == 1)
     spaced = [*steps[:-1], strides[dim]] if positions_are_adjacent else steps
     adjacent = strides[dim] == 1 or positions_are_adjacent
-    if len(sizes) <= 2 and adjacent and all(stride > 1 for stride in spaced):
+    if len(sizes) <= 2 and adjacent and all(surely(stride > 1) for stride in spaced):
         return (*(sizes or [1]), shape[dim])
     return None
 
@@ -35,7 +37,11 @@ def fold(tensor: Tensor, dim: int, shape: tuple[int, ...] | None) -> Tensor:
     moved = tensor if dim == tensor.dim() - 1 else tensor.movedim(dim, -1)
     if shape is None:
         return moved.contiguous().view(math.prod(moved.shape[:-1]), moved.shape[-1])
-    return moved if moved.dim() == len(shape) and moved.shape == shape else moved.view(*shape)
+    return (
+        moved
+        if moved.dim() == len(shape) and surely(moved.shape[0] == shape[0])
+        else moved.view(*shape)
+    )
 
 
 def unfold(folded: Tensor, shape: tuple[int, ...], dim: int) -> Tensor:
@@ -52,11 +58,11 @@ def fold_like(tensor: Tensor, dim: int, folded: Tensor) -> Tensor:
     may_repeat = not torch.compiler.is_compiling()
     for i, (size, stride) in enumerate(zip(second.shape, second.stride(), strict=True)):
         if i == adjacent:
-            fits = stride == 1 or size == 1
+            fits = stride == 1 or surely(size == 1)
         elif i == second.dim() - 1:
             fits = stride > 1
         else:
-            fits = stride > 1 or size == 1 or (may_repeat and stride == 0)
+            fits = surely(stride > 1) or surely(size == 1) or (may_repeat and stride == 0)
         if not fits:
             return torch.empty_like(folded, dtype=second.dtype).copy_(second)
     return second

@@ -21,7 +21,10 @@ def check_number(name: str, value: Any, zero_allowed: bool = False) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
         cure = ""
         if isinstance(value, Tensor):
-            cure = ". Pass its item(); or, to learn it, apply it to the logits or features yourself"
+            cure = (
+                ". Pass its item(). To learn a scale, or a temperature that follows no softcap, "
+                "apply it yourself: to the logits, or to the features and the bias"
+            )
         raise TypeError(f"{name} must be a number, not {type(value).__name__}{cure}")
     if not (0 < float(value) < math.inf or (zero_allowed and value == 0)):
         bound = "at least 0" if zero_allowed else "positive"
@@ -48,7 +51,7 @@ def check_logits(name: str, logits: object) -> None:
 def _check_per_position(
     name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device
 ) -> None:
-    if tensor.shape != shape:
+    if not _compat.same_shape(tensor.shape, shape):
         raise ValueError(f"{name} must have the shape {tuple(shape)}, not {tuple(tensor.shape)}")
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but input is on {device}")

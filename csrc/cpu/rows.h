@@ -356,7 +356,8 @@ FCE_INLINE Coefficients<Vec> broadcast_lane(Coefficients<Vec>& group, int i) {
           all(group.of_target_low),
           factor(group.of_soft_target),
           factor(group.of_log),
-          all(group.log2_sum_ratio)};
+          all(group.log2_sum_ratio),
+          all(group.nearly_all)};
 }
 
 }  // namespace

@@ -219,8 +219,10 @@ def _divergence_gradient(
     if options.beta == 0:
         return s.log_p.exp_().sub_(t.log_p.exp_())
     r = reference.log_ratio_to_mixture(s.log_p, t.log_p, options.one_minus_beta, options.beta)
-    share = options.one_minus_beta or 1.0  # reverse KL is not scaled
-    return r.add_(from_mixture).mul_(s.log_p.exp_()).mul_(-share)
+    p = s.log_p.exp_()
+    if options.one_minus_beta == 0:  # a certain class's log-ratio is the divergence, however large
+        p.masked_fill_(p > 1 - 2 * torch.finfo(p.dtype).eps, 0)
+    return r.add_(from_mixture).mul_(p).mul_(-(options.one_minus_beta or 1.0))
 
 
 def _softmax_and_target(own: Tensor, others: Tensor, excess: Tensor) -> tuple[Tensor, ...]:

@@ -33,7 +33,9 @@ def agreement(headers: Tensor) -> dict[str, Tensor]:
         "a rank rejected its arguments": (error == 0).all(),
         "every rank must pass the same vocab_size": (size == size[0]).all(),
         "every rank must pass the same options": (options == options[0]).all(),
-        "every rank must pass the same target": (targets == targets[0]).all(),
+        "every rank must pass the same target, weights and denominator": (
+            targets == targets[0]
+        ).all(),
         "the shards must cover [0, vocab_size) just once": tiled & (columns.sum() == size[0]),
     }
 

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._compat import stock_cross_entropy
+from .._compat import stock_cross_entropy, surely
 from .arguments import CROSS_ENTROPY, TOKEN_STATS, Inputs, Options
 
 
@@ -93,7 +93,7 @@ def cross_entropy(
     if not soft:
         x = torch.where(kept.unsqueeze(1), x, 0.0)
     z = _transform(x, options.logit_scale, options.softcap)
-    if soft or options.label_smoothing > 0 or z.numel() == 0:
+    if soft or options.label_smoothing > 0 or surely(z.numel() == 0):
         loss = stock_cross_entropy(
             z,
             target,

@@ -94,9 +94,11 @@ class _InPython:
     def __init__(self, load: Callable[[], Kernels] | None) -> None:
         self.load = load
 
-    def _run_forward(self, *arguments: Any) -> None:
-        if self.load:
-            self.load().forward(*arguments)
+    def _run_forward(self, inputs: Inputs, options: Options, out: Results, *rest: Any) -> None:
+        if self.load and inputs.logits.numel():
+            self.load().forward(inputs, options, out, *rest)
+        elif self.load:  # in a compiled graph whose size depends on the data
+            out.value.fill_(0 if out.mean_divisor is None else math.nan)
 
     def forward(self, options: Options, *arguments: Any) -> tuple[Tensor | None, ...]:
         *tensors, reduction, dtype = arguments
@@ -128,7 +130,7 @@ class _InPython:
 
     def backward_into(self, options: Options, gradient: Tensor, *arguments: Any) -> None:
         *tensors, stats, given, expected, seen = arguments
-        if self.load:
+        if self.load and gradient.numel():
             upstream = Upstream(given, expected=expected, seen=seen)
             self.load().backward(Inputs(*tensors), options, stats, upstream, gradient)
 

@@ -15,7 +15,16 @@ from .._kernels.arguments import TOKEN_STATS, Options, statistics_dtype
 from .._kernels.choice import use_backend
 from .._options import flat, flat_if_given, on_device
 from .._parallel import exchange
-from .._saved import guarded, restore, save, saveable, without_version
+from .._saved import (
+    check_sample,
+    guarded,
+    restore,
+    save,
+    saveable,
+    shared,
+    without_autograds_check,
+    without_version,
+)
 from . import operators, whole
 from .call import (
     Call,
@@ -27,10 +36,10 @@ from .call import (
     gradient_dtypes,
     kept_positions,
     needs_gradients,
+    sampled,
 )
 from .plan import choose_keep
 from .products import scaled
-from .tiles import check_unchanged
 
 # Entered while backward reads the head, for a weight that is gathered only when it is needed.
 Gathering = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -76,10 +85,12 @@ def run(
 
     others = replace(call, **dict.fromkeys(_TRAINED))
     how = (options, reduction, trains_stats, around_backward)
-    outputs = list(_LinearLoss.apply(call.hidden, call.weight, call.bias, others, *how))
-    found = []
+    with without_autograds_check():
+        outputs = list(_LinearLoss.apply(call.hidden, call.weight, call.bias, others, *how))
+    unread, found = _unread(call, options), []
+    watched = [x for name, x in _tensors(call).items() if name not in unread]
     for name, exists in zip(Results._fields, _existing(call, options), strict=True):
-        field = guarded(outputs.pop(0), *_tensors(call).values()) if exists else None
+        field = guarded(outputs.pop(0), *watched) if exists else None
         if field is not None and field.dim():
             has_targets = name == "log_prob" and options.task == TOKEN_STATS
             field = field.view((*positions, field.shape[1]) if has_targets else positions)
@@ -109,8 +120,27 @@ def _tensors(record: Any) -> dict[str, Tensor]:
 
 
 def _for_saving(name: str, tensor: Tensor) -> Tensor:
-    """A teacher's weight is large to copy, and is seldom read again."""
-    return without_version(tensor) if name == "teacher_weight" else saveable(tensor)
+    """Stock torch needs neither a teacher nor, for a frozen head, the hidden states in backward.
+
+    It does read the weight, which FSDP frees and gathers again in the meantime.
+    """
+    if name == "weight":
+        return saveable(tensor)
+    return shared(without_version(tensor) if name == "teacher_weight" else tensor)
+
+
+def _unread(call: Call, options: Options) -> list[str]:
+    """The operands of which the first backward needs only the shape."""
+    unread = ["bias", "teacher_hidden", "teacher_weight", "teacher_bias"]
+    if call.keeps == "sums" and options.task != TOKEN_STATS:
+        return [*unread, "hidden", "weight", "target", "probabilities", "class_weight", "exclude"]
+    if call.keeps in ("nothing", "sums"):
+        return []
+    return unread + ["hidden"] * (not call.needs_dweight) + ["weight"] * (not call.needs_dhidden)
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(()).expand(tensor.shape)
 
 
 def _existing(call: Call, options: Options) -> list[bool]:
@@ -163,7 +193,9 @@ class _LinearLoss(torch.autograd.Function):
         call = replace(others, hidden=hidden, weight=weight, bias=bias)
         results, kept = operators.forward(call, options)
         tensors = _tensors(call)
-        save(ctx, *tensors.values(), *kept)
+        if torch.compiler.is_compiling():  # it has no backward but the first
+            tensors |= {k: _blank(x) for k, x in tensors.items() if k in _unread(call, options)}
+        save(ctx, *tensors.values(), *kept, reads_all=False)
         ctx.call, ctx.names = replace(call, **dict.fromkeys(tensors)), list(tensors)
         ctx.options, ctx.around_backward, ctx.is_spent = options, around_backward, False
 
@@ -192,7 +224,15 @@ def _backward(ctx: Any, upstream: Upstream) -> Gradients:
     given = [x for x in upstream if x is not None]
     if not given:
         return Gradients()
-    saved, options, count = restore(ctx), ctx.options, len(ctx.names)
+    options, count, is_eager = ctx.options, len(ctx.names), not torch.compiler.is_compiling()
+    has_logits, is_higher = (
+        ctx.call.keeps in ("logits", "overlay"),
+        any([is_higher_order(x) for x in given]),
+    )
+    # An eager backward overwrites what is kept, unseen by autograd. Any later one computes again.
+    starts_again = ctx.is_spent or is_higher or (has_logits and not is_eager)
+    unread = [] if starts_again else _unread(ctx.call, options)
+    saved = restore(ctx, [place for place, name in enumerate(ctx.names) if name in unread])
     call = replace(ctx.call, **dict(zip(ctx.names, saved[:count], strict=True)))
     kept, is_loss = Kept(*saved[count:]), options.task != TOKEN_STATS
     if upstream.dloss is not None:  # where no position counts the gradient is 0, and must stay so
@@ -200,15 +240,12 @@ def _backward(ctx: Any, upstream: Upstream) -> Gradients:
         upstream = replace(upstream, dloss=dloss)
     if call.group is not None:
         exchange.refuse_higher_order()
-    elif any([is_higher_order(x) for x in given]):
-        check_unchanged(
-            replace(call, **{k: x.detach() for k, x in _tensors(call).items()}), kept.sample
-        )
+    elif is_higher:
+        assert kept.sample is not None
+        check_sample(kept.sample, *sampled(call))
         return _higher_order(call, options, upstream)
 
-    # An eager backward overwrites what is kept, unseen by autograd. Any later one computes again.
-    is_eager, has_logits = not torch.compiler.is_compiling(), call.keeps in ("logits", "overlay")
-    if ctx.is_spent or (has_logits and not is_eager):
+    if starts_again:
         kept = Kept(kept.stats, kept.sample)
     elif is_eager and (has_logits or (call.keeps == "sums" and is_loss)):
         kept, ctx.is_spent = Kept(*[x if x is None else x.data for x in kept]), True
@@ -222,8 +259,7 @@ def _backward(ctx: Any, upstream: Upstream) -> Gradients:
         pairs = zip(kept[3:], gradient_dtypes(call), strict=True)
         found = Gradients(*[scaled(total, factor, dtype) for total, dtype in pairs])
     else:
-        if call.keeps == "dlogits":  # so that a compiled graph does not keep the teacher
-            call = replace(call, teacher_hidden=None, teacher_weight=None, teacher_bias=None)
+        call = replace(call, **{k: _blank(x) for k, x in _tensors(call).items() if k in unread})
         (found,) = operators.backward(call, options, kept, upstream)
         found = found if kept.dweight is None else replace(found, dweight=kept.dweight)
     if call.group is None or found.dhidden is None:

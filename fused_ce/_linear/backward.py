@@ -8,6 +8,7 @@ from torch import Tensor
 from .._device import in_huge_pages, policy_for
 from .._kernels.arguments import Options, statistics_dtype
 from .._logits import targets
+from .._saved import check_sample
 from . import loss_scale, plan, terms
 from .call import (
     Call,
@@ -17,10 +18,11 @@ from .call import (
     gradient_dtypes,
     kept_positions,
     logits_dtype,
+    sampled,
 )
 from .products import Sums, scaled
 from .terms import Tile
-from .tiles import Pass, check_unchanged, length
+from .tiles import Pass, length
 
 
 def allocate_gradients(call: Call, dtypes: tuple[torch.dtype, ...]) -> Gradients:
@@ -45,8 +47,8 @@ def run_backward(call: Call, options: Options, kept: Kept, upstream: Upstream) -
     assert kept.stats is not None
     if kept.dhidden is not None and _is_zero(upstream.dentropy):
         return Gradients(_frozen_token_gradient(call, options, kept, upstream))
-    if kept.logits is None:
-        check_unchanged(call, kept.sample)
+    if kept.logits is None and kept.sample is not None:
+        check_sample(kept.sample, *sampled(call))
     run = Pass(call, options)
     call, options, rows, grid = run.call, run.options, run.rows, run.grid
     is_overlaid = kept.dweight is not None
@@ -94,6 +96,7 @@ def _add_computed(run: Pass, kept: Kept, blocks: list[terms.Block], sums: Sums) 
             tile = run.compute(head, run.rows.take(run.call.hidden, span), span, classes, out)
             terms.write_gradient(block, tile, out)
             sums.add(out, span, classes, head.weight)
+        del head  # before the next is rounded
 
 
 def _add_kept(run: Pass, kept: Kept, blocks: list[terms.Block], sums: Sums) -> None:

@@ -103,6 +103,12 @@ def kept_positions(target: Tensor, options: Options) -> Tensor:
     return kept.squeeze(-1) if kept.shape[-1] == 1 else kept.any(-1)
 
 
+def sampled(call: Call) -> list[Tensor | None]:
+    """The operands from which backward may compute the logits again."""
+    teacher = (call.teacher_hidden, call.teacher_weight, call.teacher_bias)
+    return [call.hidden, call.weight, call.bias, call.probabilities, *teacher]
+
+
 def needs_gradients(call: Call) -> bool:
     return call.needs_dhidden or call.needs_dweight or call.needs_dbias
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 import torch
 from torch import Tensor
 
-from .._compat import replace, resolved_options
+from .._compat import replace, resolved_options, same_shape
 from .._device import is_autocast
 from .._kernels.arguments import REDUCTIONS
 from .._logits.stats_type import TokenStats
@@ -18,6 +18,7 @@ from .._options import (
     check_sample_weight,
     loss_dtype,
     make_options,
+    on_device,
 )
 from .._parallel import exchange
 from .._parallel.exchange import Shard
@@ -165,7 +166,10 @@ def of_head(
         positions, classes = input.shape[:-1], numbers.total_classes or linear_weight.shape[0]
         more = linear_weight.shape[1:-1]  # dimensions of a loss with several outputs
         dtype, call = logits_dtype(call), replace(call, reports_stats=return_stats)
-        if shard is None and _has_shape(target, (*positions, classes, *more)):
+        is_soft = isinstance(target, Tensor) and same_shape(
+            target.shape, (*positions, classes, *more)
+        )
+        if shard is None and is_soft:
             _check_probabilities(target, input, ignore_index, return_stats, exclude)
             call, dtype = (
                 replace(call, probabilities=target),
@@ -181,16 +185,15 @@ def of_head(
         if options is not None:
             call, is_only_call = _with_torchs_options(call, options, classes), True
     dtype = loss_dtype(dtype, is_autocast(input.device), out_dtype)
-    call = agreed(replace(call, class_weight=weight), numbers, shard, REDUCTIONS.index(reduction))
+    call = replace(call, class_weight=weight)
+    if shard is not None:
+        divisor = None if denominator is None else on_device(denominator, input)
+        call = agreed(call, numbers, shard, REDUCTIONS.index(reduction), sample_weight, divisor)
     reducing = Reduction(reduction, dtype, sample_weight, denominator)
     loss, *stats = run(
         call, numbers, reducing, trains_stats=trains_stats, is_only_call=is_only_call
     )
     return (loss, TokenStats(*stats[:4])) if return_stats else loss  # type: ignore[arg-type]
-
-
-def _has_shape(target: object, shape: tuple[int, ...]) -> bool:
-    return isinstance(target, Tensor) and target.dim() == len(shape) and target.shape == shape
 
 
 def _check_probabilities(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._compat import replace
+from .._compat import replace, same_shape
 from .._kernels.arguments import DIVERGENCE, statistics_dtype
 from .._options import (
     check_index_target,
@@ -120,7 +120,10 @@ def _check_pair(
 ) -> None:
     check_matrix("linear_weight", weight)
     check_matrix("target_weight", target_weight)
-    if target_input.shape[:-1] != input.shape[:-1] or target_input.device != input.device:
+    if (
+        not same_shape(target_input.shape[:-1], input.shape[:-1])
+        or target_input.device != input.device
+    ):
         raise ValueError(
             f"target_input must have input's positions {tuple(input.shape[:-1])} on "
             f"{input.device}, not {tuple(target_input.shape[:-1])} on {target_input.device}"

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .._device import in_huge_pages
 from .._kernels.arguments import DIVERGENCE, TOKEN_STATS, Options, statistics_dtype
+from .._saved import empty_sample, sample_of
 from . import loss_scale, plan, terms
 from .call import (
     Call,
@@ -16,10 +17,11 @@ from .call import (
     hidden_sum_dtype,
     logits_dtype,
     needs_gradients,
+    sampled,
 )
 from .products import Sums, empty_logits
 from .terms import Tile
-from .tiles import Pass, length, sample_of
+from .tiles import Pass, length
 
 
 def allocate(call: Call, options: Options) -> tuple[Results, Kept]:
@@ -40,7 +42,7 @@ def allocate(call: Call, options: Options) -> tuple[Results, Kept]:
     )
     kept = Kept(
         stats=terms.allocate_stats(call, options),
-        sample=sample_of(call) if needs_gradients(call) else None,
+        sample=empty_sample(*sampled(call)) if needs_gradients(call) else None,
         dhidden=empty(
             sums and call.needs_dhidden, *call.hidden.shape, dtype=hidden_sum_dtype(call)
         ),
@@ -60,6 +62,8 @@ def run_forward(call: Call, options: Options) -> tuple[Results, Kept]:
     """For each block of rows, each tile's logits and statistics."""
     run, (results, kept) = Pass(call, options), allocate(call, options)
     call, options, rows, grid, head = run.call, run.options, run.rows, run.grid, run.head
+    if kept.sample is not None:
+        kept = kept._replace(sample=sample_of(*sampled(call)))
     for tensor in (kept.logits, kept.dweight):
         if tensor is not None:
             in_huge_pages(tensor)

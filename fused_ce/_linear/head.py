@@ -146,7 +146,9 @@ def with_target(
     return replace(call, target=target, exclude=exclude if exclude.shape[-1] else None)
 
 
-def agreed(call: Call, options: Options, shard: exchange.Shard | None, *terms: int) -> Call:
+def agreed(
+    call: Call, options: Options, shard: exchange.Shard | None, *terms: int | Tensor | None
+) -> Call:
     """The ranks compare arguments first, because the later collectives depend on them."""
     if shard is None or call.target is None:
         return call
@@ -154,5 +156,6 @@ def agreed(call: Call, options: Options, shard: exchange.Shard | None, *terms: i
     needs_dhidden = call.hidden.requires_grad and torch.is_grad_enabled()
     flags = [call.float32_logits, call.low_memory, call.reports_stats, needs_dhidden]
     shared = [*call.hidden.shape, call.chunk_size, *sizes, *map(int, flags), *terms]
+    shared += [call.class_weight, call.exclude]
     target = exchange.agree(shard, options, call.target, call.weight.shape[0], *shared)
     return replace(call, target=target)

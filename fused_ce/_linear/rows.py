@@ -49,7 +49,8 @@ class Rows:
                 self.order, self.count = order, len(order)
             else:
                 self.idle = ~kept
-                self.may_hold_nan = not call.hidden[self.idle].sum().isfinite()
+                is_read = call.needs_dweight
+                self.may_hold_nan = is_read and not call.hidden[self.idle].sum().isfinite()
 
     def take(self, tensor: Tensor, span: slice) -> Tensor:
         return tensor[span] if self.order is None else tensor.index_select(0, self.order[span])

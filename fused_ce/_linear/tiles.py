@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from .._device import in_huge_pages, policy_for
+from .._device import in_huge_pages
 from .._kernels.arguments import TOKEN_STATS, Options, statistics_dtype
 from .._kernels.checks import check_targets
 from .._logits import targets
@@ -86,29 +86,3 @@ class Pass:
             return Upstream(self.call.row_weight)
         wide = statistics_dtype(self.call.dtype)
         return Upstream(dlogsumexp=self.call.hidden.new_ones(self.rows.count, dtype=wide))
-
-
-def sample_of(call: Call) -> Tensor:
-    """The first row and column of each operand: a change to any whole row or column meets them."""
-    matrices = [
-        call.hidden,
-        call.weight,
-        call.teacher_hidden,
-        call.teacher_weight,
-        call.probabilities,
-    ]
-    parts = [part for x in matrices if x is not None and x.numel() for part in (x[0], x[:, 0])]
-    parts = parts or [call.hidden.new_empty(0)]
-    return torch.cat(parts + [x for x in (call.bias, call.teacher_bias) if x is not None])
-
-
-def check_unchanged(call: Call, sample: Tensor | None) -> None:
-    """Before the logits are computed again. No version counter sees a write through `.data`."""
-    if sample is None or policy_for(sample.device).is_capturing():
-        return
-    if not torch.allclose(sample_of(call), sample, rtol=0, atol=0, equal_nan=True):
-        raise RuntimeError(
-            "an operand of fused_ce's linear loss has been modified by an inplace operation since "
-            "the loss was computed, and this backward reads it again. Make that change after the "
-            "last backward"
-        )

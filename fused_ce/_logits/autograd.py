@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autograd import differentiate, is_higher_order
-from .._compat import bare_apply, replace
+from .._autograd import differentiate, is_higher_order, needs_gradient
+from .._compat import bare_apply, replace, surely
 from .._inplace import aliases_allowed, claim
 from .._kernels import operators, reference
 from .._kernels.arguments import (
@@ -22,7 +22,7 @@ from .._kernels.library import raise_if_out_of_memory
 from .._layout import fold, fold_like
 from .._options import flat, flat_if_given, on_device
 from .._parallel import exchange
-from .._saved import guarded, restore, save, saveable
+from .._saved import check_memory, check_sample, guarded, own, restore, sample_of, save, shared
 from . import targets
 from .route import Plan
 
@@ -57,6 +57,8 @@ class FusedLoss(torch.autograd.Function):
             inputs = Inputs(logits, target, soft_target, weight, sample_weight, denominator)
             value, stats, divisor, prediction, _ = _forward(ctx, inputs, plan)
             keep = functools.partial(save, ctx)
+            if plan.aliases and plan.copies_on_write:  # these are no copy, and reading is free
+                ctx.plan = replace(plan, sample=sample_of(logits))
         divisor = denominator if divisor is None else divisor
         keep(logits, target, soft_target, weight, sample_weight, divisor, stats)
         if prediction is not None:
@@ -72,6 +74,10 @@ class FusedLoss(torch.autograd.Function):
         plan = ctx.plan
         saved = ctx.saved_tensors if plan.direct else restore(ctx)
         logits, target, soft_target, weight, sample_weight, divisor, stats = saved
+        if plan.direct and not plan.copies_on_write:
+            check_memory(logits)
+        if plan.sample is not None:
+            check_sample(plan.sample, logits)
         if plan.group is not None:
             exchange.refuse_higher_order()
         elif is_higher_order(upstream):
@@ -116,12 +122,15 @@ def prepare(
 ) -> tuple[Inputs, Plan]:
     """A call's tensors as the operators take them."""
     logits, soft_target = fold(input, plan.axis, plan.folded_shape), None
+    aliases = aliases_allowed(input, logits) if plan.inplace else 0
+    is_read_again = needs_gradient(input, teacher)
+    if is_read_again and not aliases:
+        logits = own(logits)
     if teacher is not None:
-        # A view, since dynamo refuses one tensor as two arguments.
-        soft_target = fold_like(saveable(teacher), plan.axis, logits).view_as(logits)
-        logits = saveable(logits) if teacher.requires_grad else logits
+        soft_target = fold_like(teacher, plan.axis, logits)
+        soft_target = own(soft_target) if is_read_again else soft_target
     elif target is not None and target.is_floating_point():
-        soft_target, target = fold_like(target, plan.axis, logits), None
+        soft_target, target = shared(fold_like(target, plan.axis, logits)), None
     if target is not None:
         indices = flat(target, torch.int64)
         target = indices.view(-1, target.shape[-1]) if plan.by_targets else indices
@@ -133,7 +142,7 @@ def prepare(
         None if sample_weight is None else flat_if_given(sample_weight, input.dtype),
         None if denominator is None else on_device(denominator, input),
     )
-    return inputs, replace(plan, aliases=aliases_allowed(input, logits)) if plan.inplace else plan
+    return inputs, replace(plan, aliases=aliases) if aliases else plan
 
 
 def by_position(loss: Tensor, plan: Plan) -> Tensor:
@@ -191,7 +200,7 @@ def _backward(ctx: Any, inputs: Inputs, plan: Plan, stats: Tensor, upstream: Ten
     if gradient is None:
         gradient = claim(logits, plan.aliases)
     real = _unpadded(logits, plan)
-    if real.numel() == 0:
+    if surely(real.numel() == 0):
         return torch.zeros_like(logits)
     if real is not logits:
         gradient = torch.empty_like(logits) if gradient is None else gradient

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._autograd import PLAIN_TYPES
-from .._compat import replace
+from .._compat import replace, same_shape
 from .._kernels.arguments import REDUCTIONS
 from .._layout import without
 from .._options import check_flag, check_reduction, class_dim, loss_dtype, make_options
@@ -132,7 +132,7 @@ def _is_regular_target(
         and shape[axis] > 0
     ):
         return False
-    if len(target.shape) == len(shape) and target.shape == shape:
+    if same_shape(target.shape, shape):
         return target.dtype.is_floating_point and int(ignore_index) < 0
     if target.dtype != torch.int64 and not (
         target.dtype == torch.uint8 and (len(shape) <= 2 or dim is not None)
@@ -140,7 +140,7 @@ def _is_regular_target(
         return False
     if len(shape) == 1:
         return target.shape == () or target.shape == (1,)
-    return target.shape == without(shape, axis)
+    return same_shape(target.shape, without(shape, axis))
 
 
 def _is_regular_weight(

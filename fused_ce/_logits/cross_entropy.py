@@ -3,10 +3,11 @@
 import inspect
 import math
 import warnings
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from .. import _compat
 from .._autograd import PLAIN_TYPES
@@ -29,6 +30,7 @@ from .._options import (
     on_device,
 )
 from .._parallel import dtensor, exchange
+from .._saved import own, shared
 from . import autograd, scriptable
 from .call import modern_arguments, plan_cross_entropy
 from .route import Path, Plan, describe, look_up, plan_checked
@@ -63,7 +65,6 @@ def cross_entropy(
     """The cross-entropy of logits against class indices or probabilities, in one fused kernel.
 
     The positional arguments are those of `torch.nn.functional.cross_entropy`, and mean the same.
-    Backward reads `input` again, so it must not be changed in place before then.
 
     Args:
         dim: The class dimension. -1 takes (batch, time, vocab) without a copy.
@@ -101,26 +102,29 @@ def cross_entropy(
         denominator, logit_scale, softcap, z_loss, inplace_backward, expected_grad, sample_weight,
     )  # fmt: skip
     if plan.is_prepared:
+        logits = own(input) if input.requires_grad and is_grad_enabled() else input
         if target.is_floating_point():
-            return autograd.apply_eagerly(input, None, target, weight, None, None, plan)
-        return autograd.apply_eagerly(input, target, None, weight, None, None, plan)
+            return autograd.apply_eagerly(logits, None, shared(target), weight, None, None, plan)
+        return autograd.apply_eagerly(logits, target, None, weight, None, None, plan)
     if plan.path is Path.OPERATORS:
         plan = with_guess(plan, expected_grad, input.device) if plan.two_pass else plan
         inputs, plan = autograd.prepare(plan, input, target, weight, sample_weight, denominator)
         return autograd.by_position(autograd.apply(inputs, plan), plan)
 
     is_torchs_loss = (
-        out_dtype is denominator is softcap is sample_weight is None
+        denominator is softcap is sample_weight is None
         and logit_scale == 1
         and z_loss == 0
+        and (out_dtype is None or out_dtype is getattr(input, "dtype", None))
     )
     # A subclass may have its own idea of torch's function.
-    if plan.path is Path.STOCK or (is_torchs_loss and type(input) not in PLAIN_TYPES):
+    has_subclass = any([type(x) not in (*PLAIN_TYPES, NoneType) for x in (input, target, weight)])
+    if plan.path is Path.STOCK or (is_torchs_loss and has_subclass):
         loss = _stock(input, target, weight, ignore_index, reduction, label_smoothing, dim)
         if isinstance(input, Tensor) and input.numel():  # torch.fx passes proxies
             choose(input.device, "only torch takes these arguments")  # raises if one is forced
         if is_torchs_loss:
-            return loss
+            return loss if out_dtype is None else loss.to(out_dtype)
     divisor = None if denominator is None else on_device(denominator, input)
     loss = reference.cross_entropy(
         input, target, plan.options, dim, reduction, weight, sample_weight, divisor

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from .._compat import same_shape
 from .._kernels import reference
 from .._kernels.arguments import DIVERGENCE, Inputs, Options, statistics_dtype
 from .._layout import position_shape
@@ -41,7 +42,7 @@ def kl_div_with_logits(
     """
     axis = checked_class_dim(input, dim)
     check_logits("target_logits", target_logits)
-    if target_logits.shape != input.shape or target_logits.device != input.device:
+    if not same_shape(target_logits.shape, input.shape) or target_logits.device != input.device:
         raise ValueError(
             f"target_logits must match input's shape {tuple(input.shape)} and device "
             f"{input.device}, not {tuple(target_logits.shape)} on {target_logits.device}"

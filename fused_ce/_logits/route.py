@@ -14,7 +14,7 @@ from torch import Tensor, is_grad_enabled, strided
 from torch.compiler import is_compiling
 
 from .._autograd import PLAIN_TYPES, SUBCLASS_REASON, transform_in_progress
-from .._compat import has_saved_tensor_hooks
+from .._compat import has_saved_tensor_hooks, surely
 from .._device import policy_for
 from .._kernels.arguments import REDUCTIONS, Options, dtype_code, statistics_dtype
 from .._kernels.backends import BACKENDS
@@ -78,10 +78,12 @@ class Plan(NamedTuple):
     group: str | None = None  # over which the classes are split
     inplace: bool = False
     two_pass: bool = False
+    copies_on_write: bool = False  # as the device's policy says
     # Where forward and backward are one operator each: those, with their constant arguments.
     direct: "tuple[Operators, str, int, int] | None" = None
     # These differ between the calls of one plan.
-    aliases: float = 0  # for an in-place gradient: see _inplace.py
+    aliases: int = 0  # for an in-place gradient: see _inplace.py
+    sample: Tensor | None = None  # of such logits, by which a change to them shows
     guess: float | Tensor | None = None  # of the upstream gradient, in two-pass mode
     learns_guess: bool = False  # so backward writes the real one over it
 
@@ -201,7 +203,8 @@ def route(
         return Plan(path, backend, reason, options, reduction, dtype, axis, positions, **fields)
 
     size = math.prod(logits.shape)
-    if size == 0 and group is None:
+    is_empty = surely(size == 0)
+    if is_empty and group is None:
         return plan(Path.COMPOSED, "torch", "the input is empty, so there is no kernel to run")
     if group is None:
         operands = given(probabilities, teacher, weight)
@@ -217,7 +220,7 @@ def route(
         return plan(Path.COMPOSED, name, reason)
 
     assert logits.strides is not None
-    shape = folded_shape(logits.shape, logits.strides, axis) if size else None
+    shape = None if is_empty else folded_shape(logits.shape, logits.strides, axis)
     fields = {"folded_shape": shape, "by_targets": by_targets, "group": group}
     # The compiler plans its own buffers. Hooks are there to free memory, and hide who else uses it.
     if mode.compiling or mode.has_hooks:
@@ -247,6 +250,7 @@ def route(
         is_prepared=is_prepared,
         inplace=inplace,
         two_pass=two_pass,
+        copies_on_write=policy_for(logits.device).copies_on_write,
         direct=direct if is_direct else None,
     )
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._compat import group_named
+from .._compat import group_named, surely
 from .._kernels import operators
 from .._kernels.arguments import Inputs, Options, Results, gain_of, statistics_dtype
 from .._kernels.blocks import log_of_sum, merge_excesses
@@ -53,7 +53,7 @@ def columns_of(target: Tensor, options: Options) -> Tensor:
 
 def _gather(logits: Tensor, columns: Tensor) -> Tensor:
     """Folded logits may have three dimensions."""
-    return logits.gather(-1, columns.view(*logits.shape[:-1], -1)).view(columns.shape)
+    return logits.gather(-1, columns.view(*logits.shape[:-1], columns.shape[1])).view(columns.shape)
 
 
 def write_columns(logits: Tensor, columns: Tensor, values: Tensor) -> None:
@@ -90,7 +90,7 @@ def read(
     backend: str, logits: Tensor, target: Tensor, options: Options, target_logits: Tensor
 ) -> tuple[Piece, Tensor]:
     """The piece, and `target_logits` with those that lie in it."""
-    if not logits.numel():
+    if surely(logits.numel() == 0):
         stats = exchange.no_statistics(logits, len(target))
         stats[3] = -torch.inf
         return Piece(stats, target.new_full((len(target),), _NO_CLASS)), target_logits

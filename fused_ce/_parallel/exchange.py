@@ -107,6 +107,14 @@ def _header(options: Options, columns: int, *terms: object) -> list[int]:
     return [0, options.class_offset, columns, options.total_classes, fingerprint]
 
 
+def _as_words(target: Tensor, *others: Tensor | None) -> Tensor:
+    """All that the ranks must hold alike, for the header's checksum."""
+    given = [
+        x.float().view(torch.int32) if x.is_floating_point() else x for x in others if x is not None
+    ]
+    return torch.cat([x.reshape(-1) for x in (target, *given)]) if given else target
+
+
 def _raise_if_ranks_differ(messages: Tensor) -> None:
     """Where the host can read the headers at no cost, it says just what is wrong."""
     headers = headers_of(messages)
@@ -140,8 +148,11 @@ def _sharded_forward(options: Options, *arguments: Any) -> tuple[Tensor | None, 
     backend = backend if target.numel() else "torch"
     with _together(group, logits, target.numel()):
         stats = local_statistics(backend, inputs, options)
-        header = _header(options, logits.shape[-1], reduction)
-        message = operators.pack(backend, stats=stats, target=target, header=header)
+        header, words = (
+            _header(options, logits.shape[-1], reduction),
+            _as_words(target, *inputs[3:]),
+        )
+        message = operators.pack(backend, stats=stats, target=words, header=header)
     messages = gather(group, message)
     try:
         out = operators.merge(backend, inputs, options, messages=messages, reduction=reduction)
@@ -178,13 +189,20 @@ def sharded_forward(
 
 
 def _compare_ranks(
-    options: Options, target: Tensor, columns: int, terms: list[int], group: str
+    options: Options,
+    target: Tensor,
+    others: list[Tensor],
+    columns: int,
+    terms: list[int],
+    group: str,
 ) -> Tensor:
     nothing = target.new_empty(0, dtype=torch.float32)
     with _together(group, nothing, 0):
         check_targets(target, options.ignore_index, options.total_classes)
         header = _header(options, columns, terms)
-        message = operators.pack("torch", stats=nothing, target=target, header=header)
+        message = operators.pack(
+            "torch", stats=nothing, target=_as_words(target, *others), header=header
+        )
     messages = gather(group, message)
     if policy_for(target.device).asynchronous:
         assert_ranks_agree(messages)
@@ -194,19 +212,24 @@ def _compare_ranks(
 
 
 _COMPARE_RANKS = Operator(
-    "compare_ranks(str options, Tensor target, SymInt columns, SymInt[] terms, str group)"
-    " -> Tensor",
+    "compare_ranks(str options, Tensor target, Tensor[] others, SymInt columns, SymInt[] terms, "
+    "str group) -> Tensor",
     run=_compare_ranks,
     fake=lambda options, target, *rest: torch.empty_like(target),
 )
 
 
-def agree(shard: Shard | None, options: Options, target: Tensor, width: int, *terms: int) -> Tensor:
+def agree(
+    shard: Shard | None, options: Options, target: Tensor, width: int, *terms: int | Tensor | None
+) -> Tensor:
     """Fails on every rank unless all agree, on `terms` too. Work on the returned target waits."""
     if shard is None:
         return target
-    columns, shared = real_classes(options, width), [*target.shape, *terms]
-    return _COMPARE_RANKS(options, target.contiguous(), columns, shared, shard.group)
+    others = [x.detach() for x in terms if isinstance(x, Tensor)]
+    shared = [*target.shape, *[x for x in terms if x is not None and not isinstance(x, Tensor)]]
+    return _COMPARE_RANKS(
+        options, target.contiguous(), others, real_classes(options, width), shared, shard.group
+    )
 
 
 def _sum_over_ranks(options: Options, own: Tensor, group: str) -> None:

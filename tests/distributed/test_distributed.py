@@ -102,10 +102,8 @@ def on_counting():
         )
     )
     # One to compare arguments, and one for each chunk of the six kept rows.
-    assert (forward, collectives(loss.backward)[1]) == (
-        ["gloo:all_gather"] * 3,
-        ["gloo:all_reduce"],
-    )
+    assert forward == ["gloo:all_gather"] * 3, forward
+    assert collectives(loss.backward)[1] == ["gloo:all_reduce"]
 
 
 def test_the_number_of_collectives(ranks):
@@ -298,6 +296,9 @@ def on_mistake(change, error, words):
         ({"target": None}, TypeError, "class indices"),
         ({"softcap": -1.0}, ValueError, "softcap"),
         ({"weight": torch.ones(5)}, RuntimeError, "all 10 classes"),
+        ({"weight": torch.ones(10)}, ValueError, "same target, weights and denominator"),
+        ({"sample_weight": torch.ones(4)}, ValueError, "same target, weights and denominator"),
+        ({"denominator": 3}, ValueError, "same target, weights and denominator"),
         ({"label_smoothing": 0.1}, ValueError, "same options"),
         ({"z_loss": 1e-11}, ValueError, "same options"),
         ({"vocab_size": 11}, ValueError, "same vocab_size"),
@@ -306,6 +307,63 @@ def on_mistake(change, error, words):
 )
 def test_one_ranks_mistake_raises_on_every_rank(ranks, change, error, words):
     ranks(on_mistake, change, error, words)
+
+
+def on_other_numbers():
+    _, _, mine, where = my_share("even")
+    hidden, weight, _, target = make_head((4,), classes=10)
+    own = torch.tensor(1.0 + dist.get_rank())
+    for given in (
+        {"weight": own.expand(10)},
+        {"sample_weight": own.expand(4)},
+        {"denominator": own},
+    ):
+        with pytest.raises(ValueError, match="weights and denominator"):
+            vocab_parallel_cross_entropy(hidden @ weight[mine].T, target, **where, **given)
+        with pytest.raises(ValueError, match="weights and denominator"):
+            vocab_parallel_linear_cross_entropy(hidden, weight[mine], target, **where, **given)
+
+
+def test_ranks_with_other_weights_or_denominators_all_raise(ranks):
+    ranks(on_other_numbers)
+
+
+def on_changed_logits():
+    _, _, mine, where = my_share("even")
+    x = make_logits((4, 10)).requires_grad_()
+    loss = vocab_parallel_cross_entropy(z := x[:, mine] * 1, target := make_target(x), **where)
+    z.detach().numpy().fill(0)
+    found, expected = (torch.autograd.grad(y, x)[0] for y in (loss, F.cross_entropy(x, target)))
+    assert_close(found[:, mine], expected[:, mine])
+
+
+def test_a_shard_may_change_before_backward(ranks):
+    ranks(on_changed_logits)
+
+
+def on_rows_and_classes():
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+    whole = make_logits((6, 12)).requires_grad_()
+    target, size = make_target(whole), dist.get_world_size()
+    for shape in ((1, size), (size, 1)):
+        mesh = init_device_mesh("cpu", shape)
+        x = distribute_tensor(whole.detach(), mesh, [Shard(0), Shard(1)]).requires_grad_()
+        ids = distribute_tensor(target, mesh, [Shard(0), Replicate()])
+        for loss in (
+            lambda x, t: fused_ce.cross_entropy(x, t, z_loss=0.1),
+            lambda x, t: fused_ce.cross_entropy(x, t, softcap=5.0, label_smoothing=0.1),
+            lambda x, t: fused_ce.token_stats(x, t).log_prob.sum(),
+            lambda x, t: fused_ce.kl_div_with_logits(x, x.detach().cos()),
+        ):
+            found, expected = loss(x, ids), loss(whole, target)
+            assert_close(found.full_tensor(), expected)
+            (gradient,) = torch.autograd.grad(found, x)
+            assert_close(gradient.full_tensor(), torch.autograd.grad(expected, whole)[0])
+
+
+def test_a_dtensor_that_is_split_by_rows_and_classes(ranks):
+    ranks(on_rows_and_classes)
 
 
 def on_subgroup():

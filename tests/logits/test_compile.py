@@ -288,3 +288,52 @@ def test_no_second_tensor_of_the_logits_size_appears():
         run(compiled, x, target)
     allocated = sum(max(0, event.self_cpu_memory_usage) for event in profile.events())
     assert allocated < 1.1 * x.nbytes
+
+
+OF_ANY_SIZE = {
+    "cross_entropy": lambda z, t, w: fused_ce.cross_entropy(z, t),
+    "unreduced": lambda z, t, w: fused_ce.cross_entropy(z, t, reduction="none", z_loss=0.1).sum(),
+    "probabilities": lambda z, t, w: fused_ce.cross_entropy(z, z.detach().sigmoid()),
+    "token_stats": lambda z, t, w: fused_ce.token_stats(z, t).log_prob.sum(),
+    "K targets": lambda z, t, w: fused_ce.token_stats(z, torch.stack([t, t], 1)).log_prob.sum(),
+    "divergence": lambda z, t, w: fused_ce.kl_div_with_logits(z, z.detach().cos()),
+    "linear": lambda z, t, w: fused_ce.linear_cross_entropy(z, w, t),
+    "linear_token_stats": lambda z, t, w: fused_ce.linear_token_stats(z, w, t).entropy.sum(),
+    "linear_kl_div": lambda z, t, w: fused_ce.linear_kl_div(z, w, z.cos(), w),
+    "linear_top_k": lambda z, t, w: fused_ce.linear_top_k(z, w, 2, target=t)[1].sum() + z.sum(),
+}
+
+
+@pytest.mark.parametrize("name", OF_ANY_SIZE)
+def test_a_size_that_depends_on_the_data(name):
+    def step(z, t, w):
+        return OF_ANY_SIZE[name](z[t != -100], t[t != -100], w)
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
+    z, w = torch.randn(2, 7, 7, requires_grad=True)
+    for kept in (5, 1, 0):
+        t = torch.arange(7).where(torch.arange(7) < kept, -100)
+        with operators_run() as ran:
+            found = compiled(z, t, w)
+        assert ran
+        results = [(x, *torch.autograd.grad(x, z)) for x in (found, step(z, t, w))]
+        assert_close(*results, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z: fused_ce.linear_cross_entropy(z, z, torch.arange(7)),
+        lambda z: fused_ce.linear_token_stats(z, z, torch.arange(7)).log_prob.sum(),
+        lambda z: fused_ce.linear_kl_div(z, z, z, z, target_logit_scale=2.0),
+        lambda z: fused_ce.kl_div_with_logits(z, z),
+    ],
+)
+def test_one_tensor_as_two_operands(loss):
+    torch.compiler.reset()
+    z, compiled = (
+        torch.randn(7, 7).requires_grad_(),
+        torch.compile(loss, backend="aot_eager", fullgraph=True),
+    )
+    assert_close(*[torch.autograd.grad(f(z), z) for f in (compiled, loss)])

@@ -216,3 +216,21 @@ def test_a_beta_so_small_that_one_minus_it_is_one(backend, beta, create_graph):
     loss = kl_div_with_logits(*sides, beta=beta)
     for each in (loss, *torch.autograd.grad(loss, sides, create_graph=create_graph)):
         assert each.abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("lead", [20, 45, 80])
+@pytest.mark.parametrize("masked", [-1e4, -1e9])
+def test_reverse_kl_of_a_student_that_is_certain_of_a_masked_class(backend, lead, masked):
+    student, teacher = torch.randn(2, 9, 40, device=backend.device)
+    student[:, 3] += lead + 5
+    teacher[:, 3] = masked
+
+    def gradient(dtype):
+        log_s = (x := student.to(dtype).requires_grad_()).log_softmax(1)
+        loss = (log_s.exp() * (log_s - teacher.to(dtype).log_softmax(1))).sum()
+        return torch.autograd.grad(loss, x)[0]
+
+    exact, stock = gradient(torch.float64), gradient(torch.float32)
+    loss = fused_ce.kl_div_with_logits(student.requires_grad_(), teacher, beta=1.0, reduction="sum")
+    (found,) = torch.autograd.grad(loss, student)
+    assert (found - exact).norm() <= 1.01 * (stock - exact).norm() + 1e-5 * exact.norm() + 1e-6

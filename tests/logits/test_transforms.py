@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import fused_ce
 from fused_ce import cross_entropy, kl_div_with_logits, token_stats
+from fused_ce._bench.measure import peak_bytes
 
 from ..support.backends import operators_run
 from ..support.oracle import (
@@ -254,3 +255,16 @@ def test_deprecated_arguments_work_and_warn(legacy):
         assert_close(cross_entropy(x, target, **legacy), expected)
     with pytest.warns(UserWarning, match="deprecated"):
         assert_close(fused_ce.CrossEntropyLoss(**legacy)(x, target), expected)
+
+
+def test_a_target_of_a_subclass_costs_no_more_than_in_stock():
+    class Mask(torch.Tensor):
+        pass
+
+    x = torch.randn(2, 21, 32, 32, requires_grad=True)
+    mask = torch.randint(21, (2, 32, 32)).as_subclass(Mask)
+    peaks = [
+        peak_bytes(lambda f=f: torch.autograd.grad(f(x, mask), x), x.device)
+        for f in (fused_ce.cross_entropy, F.cross_entropy)
+    ]
+    assert peaks[0] <= peaks[1]

@@ -166,7 +166,10 @@ FROM_HIDDEN_STATES = _losses(
         "linear K targets at a temperature": _linear_stats(several=(3,), temperature=0.7),
         "linear_token_stats with a frozen head": _linear_stats(frozen=True, fields=slice(1)),
         "linear_top_k": _top_k,
-        **{f"linear {name}": _linear_kl(beta=beta) for name, beta in _BETAS.items()},
+        **{
+            f"linear {name}": _linear_kl(beta=beta, temperature=4.0)
+            for name, beta in _BETAS.items()
+        },
         "linear capped KL": _linear_kl(softcap=5.0, target_softcap=8.0),
         "linear KL with padding": _linear_kl(vocab_size=lambda i: i.classes - 3),
         "linear KL with labels": _linear_kl(labels=Inputs.target, ce_weight=0.5, temperature=2.0),

@@ -356,6 +356,8 @@ def gradient_of(
             gradient = of_softmax * (student - teacher)
         elif KIND.loss == REVERSE_KL:
             gradient = student * (of_softmax + of_rest * tl.where(student > 0, log_ratio, 0.0))
+            # A certain class's log-ratio is the divergence: only their rounding is left.
+            gradient = tl.where(student > 0.9999998, 0.0 * gradient, gradient)
         else:
             ratio, _, growth = limited_ratio(log_ratio)
             mixed = p.student_share + p.teacher_share * ratio
