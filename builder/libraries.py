@@ -44,7 +44,9 @@ def versions(torch: Torch) -> str:
 
 
 def _compiler(torch: Torch) -> Command:
-    return [*cxx("-O3"), "-ffp-contract=fast", "-Wno-psabi", *headers(torch)]
+    # Without -fno-tree-ter, GCC undoes the interleaving of csrc/cpu/wide.h. Clang ignores it.
+    tuning = ["-ffp-contract=fast", "-fno-tree-ter", "-Wno-ignored-optimization-argument"]
+    return [*cxx("-O3"), *tuning, "-Wno-psabi", *headers(torch)]
 
 
 def _target() -> str:

@@ -1,5 +1,5 @@
-// Elementary functions of F, which is float in a CUDA thread and a SIMD vector on the CPU. So
-// conditions are selects.
+// Elementary functions of F, which is float in a CUDA thread and one or several SIMD vectors on
+// the CPU. So conditions are selects.
 #pragma once
 
 #include "problem.h"
@@ -47,6 +47,12 @@ FCE_INLINE F splat(float x) {
   return x - F{};
 }
 
+// The conditional operator, which no class can overload.
+template <class Condition, class F>
+FCE_INLINE F select(Condition condition, F a, F b) {
+  return condition ? a : b;
+}
+
 template <class F>
 FCE_INLINE auto within(F x, float bound) {
   return Math<F>::abs(x) < bound;
@@ -70,7 +76,8 @@ FCE_INLINE F log1p_small(F x) {
 template <class F>
 FCE_INLINE Logarithm<F> log_of(const Ratio<F>& x) {
   const Split<F> split = Math<F>::split(x.value);
-  return {split.exponent, log1p_small(split.exponent == 0.f ? x.minus_one : split.mantissa - 1.f)};
+  const F rest = select(split.exponent == 0.f, x.minus_one, split.mantissa - 1.f);
+  return {split.exponent, log1p_small(rest)};
 }
 
 }  // namespace

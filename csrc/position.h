@@ -320,13 +320,13 @@ FCE_INLINE F dense_gradient(const Problem& p, const Coefficients<F>& c, const El
   const F d = element.u - c.max, teacher_d = element.soft_target - c.teacher_max;
   const F e = scaled_exp(p, d);
   F of_exp = c.of_exp;
-  if constexpr (K == Kind::kToken) of_exp += c.of_log * (e > 0.f ? d : F{});
+  if constexpr (K == Kind::kToken) of_exp += c.of_log * select(e > 0.f, d, F{});
   if constexpr (K == Kind::kMixture) {
     const F log2_ratio = teacher_lead(p, d, teacher_d) * p.gain_log2e + c.log2_sum_ratio;
     if (p.one_minus_beta == 0.f) {  // in reverse KL the mixture is the teacher
-      of_exp += c.of_log * kLn2 * (e > 0.f ? log2_ratio : F{});
+      of_exp += c.of_log * kLn2 * select(e > 0.f, log2_ratio, F{});
       // A certain class's log-ratio is the divergence, however large: only their rounding is left.
-      of_exp = e > c.nearly_all ? 0.f * of_exp : of_exp;
+      of_exp = select(e > c.nearly_all, 0.f * of_exp, of_exp);
     } else {
       of_exp += c.of_log * Mixture<F>(p, log2_ratio).log_mixture.value();
     }
@@ -343,18 +343,23 @@ FCE_INLINE F less_target(const Coefficients<F>& c, F gradient, Int<F> column) {
 }
 
 template <class F>
-FCE_INLINE F through_cap(F gradient, const Element<F>& element) {
-  return gradient * (1.f - element.u * element.u);
+FCE_INLINE F through_cap(F gradient, F u) {
+  return gradient * (1.f - u * u);
 }
 
-// The gradient by the raw logit. With MayBeTarget false the caller knows that `column` is not the
-// target.
+// From dense_gradient's to the gradient by the raw logit. With MayBeTarget false the caller knows
+// that `column` is not the target.
+template <Kind K, bool MayBeTarget = true, class F>
+FCE_INLINE F finish_gradient(const Problem& p, const Coefficients<F>& c, F u, F gradient,
+                             Int<F> column) {
+  if constexpr (MayBeTarget && !kHasTeacher<K>) gradient = less_target(c, gradient, column);
+  return is_capped<K>(p) ? through_cap(gradient, u) : gradient;
+}
+
 template <Kind K, bool MayBeTarget = true, class F>
 FCE_INLINE F gradient_of(const Problem& p, const Coefficients<F>& c, const Element<F>& element,
                          Int<F> column) {
-  F gradient = dense_gradient<K>(p, c, element);
-  if constexpr (MayBeTarget && !kHasTeacher<K>) gradient = less_target(c, gradient, column);
-  return is_capped<K>(p) ? through_cap(gradient, element) : gradient;
+  return finish_gradient<K, MayBeTarget>(p, c, element.u, dense_gradient<K>(p, c, element), column);
 }
 
 template <Kind K>

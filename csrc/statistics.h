@@ -61,7 +61,7 @@ struct Element {
 
   template <class Condition>
   FCE_INLINE void omit_if(Condition is_target) {
-    omission = is_target ? splat<F>(-kInfinity) : F{};
+    omission = select(is_target, splat<F>(-kInfinity), F{});
   }
 };
 
@@ -157,18 +157,17 @@ FCE_INLINE Sums<F> shift(const Problem& p, const Sums<F>& s, F d, F teacher_d, F
   if constexpr (K == Kind::kGeneral) {
     out.at[kGap] = s.at[kGap] - s.at[kMass] * d;
   } else if constexpr (K == Kind::kToken) {
-    out.at[kEntropySum] = e > 0.f ? e * (s.at[kEntropySum] - s.at[kSum] * d) : F{};
+    out.at[kEntropySum] = select(e > 0.f, e * (s.at[kEntropySum] - s.at[kSum] * d), F{});
   } else if constexpr (K == Kind::kDivergence) {
     const F teacher_e = teacher_exp(p, teacher_d);
     const F lead = teacher_lead(p, d, teacher_d), log_ratio = lead * -p.gain;
     out.at[kTeacherSum] = teacher_e * s.at[kTeacherSum];
-    out.at[kLogRatioSum] = out.at[kTeacherSum] > 0.f
-                               ? teacher_e * (s.at[kLogRatioSum] + s.at[kTeacherSum] * lead)
-                               : F{};
+    out.at[kLogRatioSum] = select(out.at[kTeacherSum] > 0.f,
+                                  teacher_e * (s.at[kLogRatioSum] + s.at[kTeacherSum] * lead), F{});
     out.at[kSumDifference] =
-        within(log_ratio, 0.25f)
-            ? teacher_e * (s.at[kSumDifference] + s.at[kSum] * expm1_small(log_ratio))
-            : out.at[kSum] - out.at[kTeacherSum];
+        select(within(log_ratio, 0.25f),
+               teacher_e * (s.at[kSumDifference] + s.at[kSum] * expm1_small(log_ratio)),
+               out.at[kSum] - out.at[kTeacherSum]);
   }
   return out;
 }
@@ -295,6 +294,11 @@ struct OnlineSoftmax {
     }
   }
 
+  FCE_INLINE void catch_up_where_behind(const Problem& p) {
+    const auto behind = is_behind(p);
+    raise_max(p, behind ? peak : stats.max, behind ? teacher_peak : stats.teacher_max);
+  }
+
   FCE_INLINE void accumulate(const Sums<F>& more) {
     FCE_UNROLL
     for (int i = 0; i < kSlots<K>; ++i) {
@@ -320,8 +324,7 @@ struct OnlineSoftmax {
         else track_argmax(stats, elements[i].x, Int<F>{} + (column + i));
       }
     }
-    const auto behind = is_behind(p);
-    raise_max(p, behind ? peak : stats.max, behind ? teacher_peak : stats.teacher_max);
+    catch_up_where_behind(p);
     Sums<F> tile = terms<K>(p, stats, elements[0]);
     FCE_UNROLL
     for (int i = 1; i < N; ++i) {

@@ -21,6 +21,24 @@ FCE_INLINE void for_each_vector(int total, F f) {
   if (group * kLanes < total) f(group, group * kLanes, total % kLanes);
 }
 
+// The vectors of a Wide hold more classes of the same positions, so they share these two.
+template <class F>
+FCE_INLINE Stats<F> maxima_of(const Stats<Vec>& s) {
+  return {s.max, s.teacher_max, no_sums<F>(), F{}, IntVec{}, s.log2_sum_ratio};
+}
+
+template <class F>
+FCE_INLINE Coefficients<F> widened(const Coefficients<Vec>& c) {
+  return {c.active,        c.column,         c.max,    c.teacher_max,    c.of_exp,    c.of_target,
+          c.of_target_low, c.of_soft_target, c.of_log, c.log2_sum_ratio, c.nearly_all};
+}
+
+template <class F>
+FCE_INLINE Sums<Vec> folded(const Sums<F>& sums) {
+  const auto& [a, b, c, d] = sums.at;
+  return {{fold(a, plus), fold(b, plus), fold(c, plus), fold(d, plus)}};
+}
+
 // Reads lane `i % kLanes` of a field, or sets it, without a trip through a register.
 template <class S, class V>
 FCE_INLINE S& lane(V& vector, int i) {

@@ -1,93 +1,126 @@
 // Elementary functions of vectors, only as general as the kernels need.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/wide.h"
 #include "functions.h"
 
 namespace fused_ce {
 namespace {
 
-template <>
-struct Math<Vec> {
+// Each drops a NaN in `b`. The sum of exponentials still carries it.
+constexpr auto larger = [](Vec a, Vec b) FCE_LAMBDA -> Vec {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(b, a);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(b, a);
+#else
+  return b > a ? b : a;
+#endif
+};
+
+constexpr auto smaller = [](Vec a, Vec b) FCE_LAMBDA -> Vec {
+#if defined(__AVX512F__)
+  return _mm512_min_ps(b, a);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(b, a);
+#else
+  return b < a ? b : a;
+#endif
+};
+
+constexpr auto plus = [](Vec a, Vec b) FCE_LAMBDA { return a + b; };
+
+// For F that is Vec or a Wide.
+template <class F, Accuracy A>
+struct VectorMath {
   using Int = IntVec;
 
-  // Drops a NaN in `b`. The sum of exponentials still carries it.
-  static FCE_INLINE Vec max(Vec a, Vec b) {
-#if defined(__AVX512F__)
-    return _mm512_max_ps(b, a);
-#elif defined(__AVX2__)
-    return _mm256_max_ps(b, a);
-#else
-    return b > a ? b : a;
-#endif
+  static FCE_INLINE F max(F a, F b) { return each(larger, a, b); }
+  static FCE_INLINE F min(F a, F b) { return each(smaller, a, b); }
+  static FCE_INLINE F divide(F a, F b) { return a / b; }
+
+  static FCE_INLINE F abs(F x) {
+    return each([](Vec v) FCE_LAMBDA { return Vec(Bits(v) & 0x7fffffffu); }, x);
   }
 
-  // Drops a NaN in `b`.
-  static FCE_INLINE Vec min(Vec a, Vec b) {
-#if defined(__AVX512F__)
-    return _mm512_min_ps(b, a);
-#elif defined(__AVX2__)
-    return _mm256_min_ps(b, a);
-#else
-    return b < a ? b : a;
-#endif
-  }
-
-  static FCE_INLINE Vec abs(Vec x) { return Vec(Bits(x) & 0x7fffffffu); }
-  static FCE_INLINE Vec divide(Vec a, Vec b) { return a / b; }
-
-  // For t < 127. Exactly 1 at 0, exactly 0 from -127 down, and NaN for NaN.
-  static FCE_INLINE Vec exp2(Vec t) {
+  // For t < 127. Exactly 0 from -127 down, NaN for NaN, and in float32 exactly 1 at 0.
+  static FCE_INLINE F exp2(F t) {
 #ifdef __AVX512F__
-    const Vec f = _mm512_reduce_ps(t, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-    const __mmask16 live = _mm512_cmp_ps_mask(t, splat<Vec>(-125.f), _CMP_NLT_UQ);
-    return _mm512_maskz_scalef_ps(live, 1.f + f * slope_of_exp2(f), t - f);
+    const auto fraction = [](Vec v) FCE_LAMBDA -> Vec {
+      return _mm512_reduce_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    };
+    const auto scale = [](Vec v, Vec f, Vec near_one) FCE_LAMBDA -> Vec {
+      const __mmask16 live = _mm512_cmp_ps_mask(v, splat<Vec>(-125.f), _CMP_NLT_UQ);
+      return _mm512_maskz_scalef_ps(live, near_one, v - f);
+    };
+    const F f = each(fraction, t);
+    return each(scale, t, f, exp2_of_fraction(f));
 #else
-    t = max(t, splat<Vec>(-127.f));  // whose power of two has all bits clear
-    const Vec shifted = t + kRounder, f = t - (shifted - kRounder);
-    return (1.f + f * slope_of_exp2(f)) * power_of_two(shifted);
+    t = max(t, splat<F>(-127.f));  // whose power of two has all bits clear
+    const F shifted = t + kRounder, f = t - (shifted - kRounder);
+    return exp2_of_fraction(f) * power_of_two(shifted);
 #endif
   }
 
   // 2^t, for |t| < 127.
-  static FCE_INLINE Ratio<Vec> exp2_ratio(Vec t) {
-    const Vec shifted = t + kRounder, f = t - (shifted - kRounder), power = power_of_two(shifted);
+  static FCE_INLINE Ratio<F> exp2_ratio(F t) {
+    const F shifted = t + kRounder, f = t - (shifted - kRounder), power = power_of_two(shifted);
     // A minimax fit of (2^f - 1) / f on [-1/2, 1/2], to 1e-8.
-    const Vec high = 0.0096182376f + f * (0.0013390735f + f * 0.00015403512f);
-    const Vec fraction = f * (0.69314718f + f * (0.24022649f + f * (0.055503573f + f * high)));
+    const F high = 0.0096182376f + f * (0.0013390735f + f * 0.00015403512f);
+    const F fraction = f * (0.69314718f + f * (0.24022649f + f * (0.055503573f + f * high)));
     return {power * fraction + power, power * fraction + (power - 1.f)};
   }
 
-  // x becomes tanh(scale * x), as m / (m + 2) with m = exp(2 * scale * x) - 1. That keeps its
-  // relative accuracy near 0, and so suits any cap.
+  // x becomes tanh(scale * x). It keeps its relative accuracy near 0, and so suits any cap.
+  // Each element chooses its form for itself, so that its bits do not depend on its neighbours.
   template <int N>
-  static FCE_INLINE void tanh(Vec (&x)[N], float scale, float /*cap*/) {
+  static FCE_INLINE void tanh(F (&x)[N], float scale, float /*cap*/) {
     FCE_UNROLL
     for (int i = 0; i < N; ++i) {
-      const Bits sign = Bits(x[i]) & 0x80000000u;
-      const Vec m = exp2_ratio(min(abs(x[i]) * (scale * (2 * kLog2e)), splat<Vec>(30.f))).minus_one;
-      x[i] = Vec(Bits(m / (m + 2.f)) | sign);
+      // Most logits are below the cap, where a minimax polynomial needs no division.
+      const F y = x[i] * scale, s = y * y;
+      const F high = 0.021486656f + s * (-0.0079461044f + s * (0.002301363f + s * -0.00035845153f));
+      x[i] = y + y * s * (-0.33333295f + s * (0.13332345f + s * (-0.053879802f + s * high)));
+      if (any_greater(fold(s, larger), splat<Vec>(1.f))) {
+        const F decay = VectorMath<F, Accuracy::kFloat32>::exp2(abs(y) * (-2 * kLog2e));
+        const auto signed_as = [](Vec size, Vec sign) FCE_LAMBDA {
+          return Vec(Bits(size) | (Bits(sign) & 0x80000000u));
+        };
+        x[i] = select(s > 1.f, each(signed_as, 1.f - 2.f * decay / (1.f + decay), y), x[i]);
+      }
     }
   }
 
   // For positive normal numbers.
-  static FCE_INLINE Split<Vec> split(Vec x) {
-    const IntVec exponent = (IntVec(x) - kSqrtHalfBits) >> 23;
-    return {Vec(Bits(x) - (Bits(exponent) << 23)), __builtin_convertvector(exponent, Vec)};
+  static FCE_INLINE Split<F> split(F x) {
+    const auto exponent = [](Vec v) FCE_LAMBDA { return (IntVec(v) - kSqrtHalfBits) >> 23; };
+    return {each([&](Vec v) FCE_LAMBDA { return Vec(Bits(v) - (Bits(exponent(v)) << 23)); }, x),
+            each([&](Vec v) FCE_LAMBDA { return __builtin_convertvector(exponent(v), Vec); }, x)};
   }
 
  private:
   // Adding this rounds to an integer, and leaves that plus the exponent's bias in the low bits.
   static constexpr float kRounder = 12582912.f + 127.f;
 
-  static FCE_INLINE Vec power_of_two(Vec shifted) { return Vec(Bits(shifted) << 23); }
+  static FCE_INLINE F power_of_two(F shifted) {
+    return each([](Vec v) FCE_LAMBDA { return Vec(Bits(v) << 23); }, shifted);
+  }
 
-  // 1 + f * this is a minimax fit of 2^f on [-1/2, 1/2], to 1e-7.
-  static FCE_INLINE Vec slope_of_exp2(Vec f) {
-    const Vec high = 0.055507336f + f * (0.009671513f + f * 0.0013264728f);
-    return 0.693147f + f * (0.24022242f + f * high);
+  // Minimax fits of 2^f on [-1/2, 1/2]: to 1e-7, or to a fiftieth of bfloat16's last place.
+  static FCE_INLINE F exp2_of_fraction(F f) {
+    if constexpr (A == Accuracy::kBFloat16) {
+      return 0.99992807f + f * (0.69326099f + f * (0.24261112f + f * 0.055171667f));
+    }
+    const F high = 0.055507336f + f * (0.009671513f + f * 0.0013264728f);
+    return 1.f + f * (0.693147f + f * (0.24022242f + f * high));
   }
 };
+
+template <>
+struct Math<Vec> : VectorMath<Vec, Accuracy::kFloat32> {};
+
+template <Accuracy A>
+struct Math<Wide<A>> : VectorMath<Wide<A>, A> {};
 
 // For merging the segments of a row, and the ranks.
 template <>
@@ -104,13 +137,8 @@ struct Math<float> {
   }
 };
 
-FCE_INLINE Vec max_of_lanes(Vec v) {
-  return across_lanes(v, [](Vec a, Vec b) { return Math<Vec>::max(a, b); });
-}
-
-FCE_INLINE float sum_of_lanes(Vec v) {
-  return across_lanes(v, [](Vec a, Vec b) { return a + b; })[0];
-}
+FCE_INLINE Vec max_of_lanes(Vec v) { return across_lanes(v, larger); }
+FCE_INLINE float sum_of_lanes(Vec v) { return across_lanes(v, plus)[0]; }
 
 }  // namespace
 }  // namespace fused_ce

@@ -28,12 +28,30 @@ struct Omissions {
 };
 constexpr Omissions kOmissions;
 
+constexpr int kTile = kWideLanes;
+
+// Whether a loop may leave out most of its kind's work: a soft cap with no dense target sums what
+// the plain loss does, and a mixture's first read needs only each side's sum.
+template <Kind K>
+FCE_INLINE bool is_lean(const Problem& p) {
+  if constexpr (K == Kind::kDivergence) return !p.values.data && !p.total.data;
+  return K == Kind::kGeneral && !p.dense;
+}
+
+template <Kind K, bool Lean, class F>
+FCE_INLINE Sums<F> loop_terms(const Problem& p, const Stats<F>& s, const Element<F>& element) {
+  if constexpr (!Lean) return terms<K>(p, s, element);
+  Sums<F> sums = no_sums<F>();
+  sums.at[kSum] = terms<Kind::kPlain>(p, s, element).at[kSum];
+  if constexpr (K == Kind::kDivergence) {
+    sums.at[kTeacherSum] = teacher_exp(p, element.soft_target - s.teacher_max);
+    sums.at[kSumDifference] = sums.at[kSum] - sums.at[kTeacherSum];
+  }
+  return sums;
+}
+
 template <Kind K, class T>
 struct Row {
-  // Vectors between checks of the maximum: as many as stay in registers.
-  static constexpr int kVectors =
-      K == Kind::kMixture ? 2 : (K == Kind::kPlain ? 8 : 4) / (kLanes == 16 ? 1 : 2);
-  static constexpr int kTile = kVectors * kLanes;
   // Hardware prefetch stops at page ends, and falls behind a loop that also computes.
   static constexpr int kPrefetchBytes = 4096;
 
@@ -53,27 +71,21 @@ struct Row {
     return out[0];
   }
 
-  // Whether full vectors come in load_pair's order, as they may where columns' numbers seldom
-  // count.
-  FCE_INLINE bool is_paired() const {
-    constexpr bool kGains = kHasTeacher<K> && std::is_same_v<T, BFloat16>;
-    return K == Kind::kPlain || (kGains && p.soft_target.dtype == p.logits.dtype);
-  }
-
-  // Two full vectors.
-  FCE_INLINE void read_pair(int column, Element<Vec>* out) const {
-    if (is_paired()) {
-      Vec x[2];
-      load_pair(logits + column, x);
-      const auto read_teacher = [&](Vec* to) FCE_LAMBDA {
-        load_pair(static_cast<const T*>(p.soft_target.data) + soft_target_offset + column, to);
-      };
-      Element<Vec> pair[2];
-      make_elements<K>(p, x, read_teacher, [](Vec*) {}, pair);
-      for (int i = 0; i < 2; ++i) out[i] = pair[i];
-    } else {
-      for (int i = 0; i < 2; ++i) out[i] = element(column + i * kLanes, kLanes);
-    }
+  // A whole tile, in load_pair's order.
+  template <class F>
+  FCE_INLINE Element<F> tile(int column) const {
+    const auto read_soft_target = [&](F* to) FCE_LAMBDA {
+      *to = with_dtype(p.soft_target.dtype, [&]<class S>(S) FCE_LAMBDA {
+        return load_wide<F, T>(static_cast<const S*>(p.soft_target.data) + soft_target_offset +
+                               column);
+      });
+    };
+    const auto read_weight = [&](F* to) FCE_LAMBDA {
+      *to = load_wide<F, T>(p.weight + p.class_offset + column);
+    };
+    Element<F> out[1];
+    make_elements<K>(p, {load_wide<F, T>(logits + column)}, read_soft_target, read_weight, out);
+    return out[0];
   }
 
   static FCE_INLINE void omit(Element<Vec>& element, const float* omissions) {
@@ -106,22 +118,6 @@ struct Row {
   // Segments start with their partial tile, so that a short row never rescales its sums.
   static FCE_INLINE int lead_of(int length) { return unsigned(length - 1) % kTile + 1; }
 
-  // For kMixture, whose maxima are known.
-  FCE_INLINE Stats<float> sum_terms(int64_t position, int begin, int end) const {
-    constexpr int kRun = 16 * kLanes;  // is summed without compensation
-    OnlineSoftmax<K, Vec> online = {initial_stats<K, Vec>(
-        p, [&](const float* row) FCE_LAMBDA { return splat<Vec>(row[position]); })};
-    for (int run = begin; run < end; run += kRun) {
-      Sums<Vec> sums = no_sums<Vec>();
-      for_each_vector(at_most(kRun, end - run), [&](int, int offset, int count) FCE_LAMBDA {
-        prefetch<kLanes>(run + offset);
-        add<K>(sums, first_terms(terms<K>(p, online.stats, element(run + offset, count)), count));
-      });
-      online.accumulate(sums);
-    }
-    return sum_lanes(online.stats);
-  }
-
   static FCE_INLINE Sums<Vec> first_terms(Sums<Vec> sums, int count) {
     FCE_UNROLL
     for (int slot = 0; slot < kSlots<K>; ++slot) {
@@ -142,8 +138,8 @@ struct Row {
   }
 
   FCE_INLINE Stats<float> compute_stats(int64_t position, int begin, int end, int omitted) const {
-    if constexpr (kFindsMax<K>) return scan<false>(begin, end, omitted, nullptr);
-    else return sum_terms(position, begin, end);
+    if (is_lean<K>(p)) return scan<true, false>(position, begin, end, omitted, nullptr);
+    return scan<false, false>(position, begin, end, omitted, nullptr);
   }
 
   // Whether a peak in any lane is more than this far above its maximum.
@@ -153,81 +149,90 @@ struct Row {
             any_greater(o.teacher_peak - o.stats.teacher_max, splat<Vec>(teacher_lag)));
   }
 
-  template <bool Keep>
-  FCE_INLINE Stats<float> scan(int begin, int end, int omitted, Exponentials* kept) const {
-    OnlineSoftmax<K, Vec> online;
+  // The partial tile, a vector at a time. It starts all lanes from its maximum.
+  template <bool Lean, bool Keep>
+  FCE_INLINE void scan_lead(OnlineSoftmax<K, Vec>& online, int begin, int lead, int omitted,
+                            Exponentials* kept) const {
     Stats<Vec>& s = online.stats;
-    const auto keep = [&](int column, const Sums<Vec>& sums) FCE_LAMBDA {
-      if constexpr (Keep) store(kept->values + column, sums.at[kSum]);
-    };
-
-    // Read the partial tile, and start all lanes from its maximum.
-    const int lead = lead_of(end - begin);
-    Element<Vec> first[kVectors];
+    Element<Vec> first[kWide];
     prefetch<kLanes>(begin);
     for_each_vector(lead, [&](int i, int offset, int count) FCE_LAMBDA {
       const Element<Vec> e = first[i] = element(begin + offset, count);
-      s.max = Math<Vec>::max(s.max, first_lanes(e.u, count, kLowest));
-      if constexpr (K == Kind::kDivergence) {
-        s.teacher_max = Math<Vec>::max(s.teacher_max, first_lanes(e.soft_target, count, kLowest));
-      }
+      online.observe(
+          {e.x, first_lanes(e.u, count, kLowest), first_lanes(e.soft_target, count, kLowest)});
       if constexpr (K == Kind::kToken) {
         track_argmax(s, first_lanes(e.x, count, -kInfinity), lane_numbers() + (begin + offset));
       }
     });
-    online.peak = s.max = max_of_lanes(s.max);
+    if constexpr (kFindsMax<K>) online.peak = s.max = max_of_lanes(online.peak);
     if constexpr (K == Kind::kDivergence) {
-      online.teacher_peak = s.teacher_max = max_of_lanes(s.teacher_max);
+      online.teacher_peak = s.teacher_max = max_of_lanes(online.teacher_peak);
     }
-    const auto catch_up = [&]() FCE_LAMBDA {
-      online.raise_max(p, max_of_lanes(online.peak), max_of_lanes(online.teacher_peak));
-    };
-    // Sum its terms.
-    const float* lead_omissions = kOmissions.window(omitted - begin);
+    const float* omissions = kOmissions.window(omitted - begin);
     for_each_vector(lead, [&](int i, int offset, int count) FCE_LAMBDA {
-      omit(first[i], lead_omissions + offset);
-      const Sums<Vec> sums = terms<K>(p, s, first[i]);
-      keep(begin + offset, sums);
+      omit(first[i], omissions + offset);
+      const Sums<Vec> sums = loop_terms<K, Lean>(p, s, first[i]);
+      if constexpr (Keep) store(kept->values + begin + offset, sums.at[kSum]);
       add<K>(s.sums, first_terms(sums, count));
     });
     if constexpr (Keep) *kept->maxima++ = s.max[0];
+  }
 
-    const unsigned after_lead = omitted - (begin + lead);
-    unsigned target_place = is_paired() ? place_in_pairs<T>(after_lead) : after_lead;
-    for (int column = begin + lead; column < end; column += kTile, target_place -= kTile) {
-      prefetch<kTile>(column);
-      FCE_UNROLL
-      for (size_t byte = 0; Keep && byte < kTile * sizeof(T); byte += 64) {
-        __builtin_prefetch(kept->gradient + column * sizeof(T) + byte, 1, 2);
-      }
-      // Read a whole tile into registers.
-      Element<Vec> tile[kVectors];
-      FCE_UNROLL
-      for (int i = 0; i < kVectors; ++i) {
-        if (i % 2 == 0) read_pair(column + i * kLanes, tile + i);
-        online.observe(tile[i]);
-        if constexpr (K == Kind::kToken) {
-          track_argmax(s, tile[i].x, lane_numbers() + (column + i * kLanes));
+  // Few tiles hold a new largest logit, so only those are searched for its column.
+  static FCE_INLINE void search(Stats<Vec>& s, Vec& largest, const Wide<>& x, int column) {
+    if (__builtin_expect(!any_greater(fold(argmax_key(x), larger), largest), 1)) return;
+    FCE_UNROLL
+    for (int i = 0; i < kWide; ++i) track_argmax(s, x.at[i], elements_in_pairs<T>(i) + column);
+    largest = max_of_lanes(s.argmax_value);
+  }
+
+  template <bool Lean, bool Keep>
+  FCE_INLINE Stats<float> scan(int64_t position, int begin, int end, int omitted,
+                               Exponentials* kept) const {
+    constexpr int kRun = 4 * kTile;  // is summed without compensation
+    OnlineSoftmax<K, Vec> online = {initial_stats<K, Vec>(
+        p, [&](const float* row) FCE_LAMBDA { return splat<Vec>(row[position]); })};
+    Stats<Vec>& s = online.stats;
+    const auto catch_up = [&]() FCE_LAMBDA {
+      online.raise_max(p, max_of_lanes(online.peak), max_of_lanes(online.teacher_peak));
+    };
+    const int lead = lead_of(end - begin);
+    scan_lead<Lean, Keep>(online, begin, lead, omitted, kept);
+
+    Vec largest = splat<Vec>(-kInfinity);
+    unsigned target_place = place_in_pairs<T>(omitted - (begin + lead));
+    for (int run = begin + lead; run < end; run += kRun) {
+      Sums<Vec> total = no_sums<Vec>();
+      const int run_end = at_most(run + kRun, end);
+      for (int column = run; column < run_end; column += kTile, target_place -= kTile) {
+        prefetch<kTile>(column);
+        FCE_UNROLL
+        for (size_t byte = 0; Keep && byte < kTile * sizeof(T); byte += 64) {
+          __builtin_prefetch(kept->gradient + column * sizeof(T) + byte, 1, 2);
+        }
+        // Read a tile, and raise the maximum if the tile has left it too far behind.
+        Element<Wide<>> e = tile<Wide<>>(column);
+        online.observe({Vec{}, fold(e.u, larger), fold(e.soft_target, larger)});
+        if constexpr (K == Kind::kToken) search(s, largest, e.x, column);
+        if (kFindsMax<K> && __builtin_expect(exceeds(online, p.max_lag, p.teacher_max_lag), 0)) {
+          online.accumulate(std::exchange(total, no_sums<Vec>()));
+          catch_up();
+        }
+        // Sum its terms, without the target's.
+        if constexpr (!kHasTeacher<K>) {
+          e.omission = load_wide<Wide<>, float>(kOmissions.window(target_place));
+        }
+        const Sums<Wide<>> sums = loop_terms<K, Lean>(p, maxima_of<Wide<>>(s), e);
+        add<K>(total, folded(sums));
+        if constexpr (Keep) {
+          store_wide(kept->values + column, sums.at[kSum]);
+          *kept->maxima++ = s.max[0];
         }
       }
-      // Raise the maximum if the tile has left it too far behind.
-      if (__builtin_expect(exceeds(online, p.max_lag, p.teacher_max_lag), 0)) catch_up();
-      // Sum the tile's terms, and add that to the compensated sums.
-      const float* omissions = kOmissions.window(target_place);
-      Sums<Vec> total;
-      FCE_UNROLL
-      for (int i = 0; i < kVectors; ++i) {
-        omit(tile[i], omissions + i * kLanes);
-        const Sums<Vec> sums = terms<K>(p, s, tile[i]);
-        keep(column + i * kLanes, sums);
-        if (i == 0) total = sums;
-        else add<K>(total, sums);
-      }
       online.accumulate(total);
-      if constexpr (Keep) *kept->maxima++ = s.max[0];
     }
     // Move to the true maximum, and add up the lanes.
-    if (exceeds(online, 0.f, 0.f)) catch_up();
+    if (kFindsMax<K> && exceeds(online, 0.f, 0.f)) catch_up();
     return sum_lanes(s);
   }
 
@@ -235,7 +240,7 @@ struct Row {
     OnlineSoftmax<K, float> online;
     for (int begin = 0;; begin += kSegment) {
       const Stats<float> part =
-          scan<true>(begin, at_most(begin + kSegment, p.classes), omitted, &kept);
+          scan<false, true>(0, begin, at_most(begin + kSegment, p.classes), omitted, &kept);
       if (p.classes <= kSegment) return part;
       online.merge(p, part);
       if (begin + kSegment >= p.classes) return online.stats;
@@ -264,36 +269,37 @@ struct Row {
     store(out + column, gradient_of<K, MayBeTarget>(p, coeffs, e, lane_numbers() + column), count);
   }
 
-  FCE_INLINE void write_pair(const Coefficients<Vec>& coeffs, T* out, int column) const {
-    if (is_paired()) {
-      Element<Vec> e[2];
-      read_pair(column, e);
-      store_pair(out + column, gradient_of<K, false>(p, coeffs, e[0], IntVec{}),
-                 gradient_of<K, false>(p, coeffs, e[1], IntVec{}));
-    } else {
-      write_vector<false>(coeffs, out, column, kLanes);
-      write_vector<false>(coeffs, out, column + kLanes, kLanes);
+  // Returns the first column that is left. With no dense target, nothing cancels in the gradient.
+  template <bool Lean>
+  FCE_INLINE int write_tiles(const Coefficients<Vec>& c, T* out, int column, int end) const {
+    constexpr Kind kAlgebra = Lean ? Kind::kPlain : K;
+    constexpr bool kIsCoarse = kAlgebra == Kind::kPlain && std::is_same_v<T, BFloat16>;
+    using F = Wide<kIsCoarse ? Accuracy::kBFloat16 : Accuracy::kFloat32>;
+    const Coefficients<F> wide = widened<F>(c);
+    for (; column + kTile <= end; column += kTile) {
+      prefetch<kTile>(column);
+      prefetch_gradient(out + column);
+      const Element<F> e = tile<F>(column);
+      const F dense = dense_gradient<kAlgebra>(p, wide, e);
+      store_wide(out + column, finish_gradient<K, false>(p, wide, e.u, dense, IntVec{}));
     }
+    return column;
   }
 
   FCE_INLINE void write_gradient(const Coefficients<Vec>& coeffs, T* out, int begin,
                                  int end) const {
-    if (!kHasTeacher<K> && end - begin < 2 * kTile) {
+    if (!kHasTeacher<K> && p.classes < 2 * kTile) {
       prefetch<1>(begin);
       return for_each_vector(end - begin, [&](int, int offset, int count) FCE_LAMBDA {
         write_vector<true>(coeffs, out, begin + offset, count);
       });
     }
     around_target(coeffs, out, begin, end, [&]() FCE_LAMBDA {
-      int column = begin;
-      for (; column + kTile <= end; column += kTile) {
-        prefetch<kTile>(column);
-        prefetch_gradient(out + column);
-        FCE_UNROLL
-        for (int i = 0; i < kTile; i += 2 * kLanes) write_pair(coeffs, out, column + i);
-      }
-      for_each_vector(end - column, [&](int, int offset, int count) FCE_LAMBDA {
-        write_vector<false>(coeffs, out, column + offset, count);
+      const int rest = K == Kind::kGeneral && is_lean<K>(p)
+                           ? write_tiles<true>(coeffs, out, begin, end)
+                           : write_tiles<false>(coeffs, out, begin, end);
+      for_each_vector(end - rest, [&](int, int offset, int count) FCE_LAMBDA {
+        write_vector<false>(coeffs, out, rest + offset, count);
       });
     });
   }
@@ -319,10 +325,7 @@ struct Row {
         for (int tile = begin + lead; tile < end; tile += kTile) {
           begin_tile();
           prefetch_gradient(out + tile);
-          FCE_UNROLL
-          for (int i = 0; i < kTile; i += 2 * kLanes) {
-            store_pair(out + tile + i, scaled(tile + i), scaled(tile + i + kLanes));
-          }
+          store_wide(out + tile, load_wide<Wide<>, float>(kept.values + tile) * factor);
         }
       }
     });

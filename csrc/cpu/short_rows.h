@@ -35,7 +35,6 @@ FCE_INLINE void short_row_stats(const Problem& p, Place place, int rows, Label<V
   };
 
   // Find each row's maximum, lane by lane, and then across the lanes of all rows at once.
-  const auto larger = [](Vec a, Vec b) { return Math<Vec>::max(a, b); };
   Vec maxima[kLanes], teacher_maxima[kLanes];
   for (int i = 0; i < kLanes; ++i) {
     Vec max = splat<Vec>(kLowest), teacher_max = max;
@@ -68,7 +67,7 @@ FCE_INLINE void short_row_stats(const Problem& p, Place place, int rows, Label<V
   }
   FCE_UNROLL
   for (int slot = 0; slot < kSlots<K>; ++slot) {
-    s.sums.at[slot] = across_each(sums[slot], [](Vec a, Vec b) { return a + b; });
+    s.sums.at[slot] = across_each(sums[slot], plus);
   }
 }
 

@@ -150,18 +150,48 @@ FCE_INLINE void store(T* to, Vec value, int count = kLanes) {
   else write(to, narrow(T{}, value), count);
 }
 
+constexpr std::make_index_sequence<kLanes> kEveryLane;
+
+// Lane i comes from lane From[i] of `a` and `b` laid end to end.
+template <int... From>
+FCE_INLINE Vec shuffle(Vec a, Vec b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, From...);
+#else
+  return __builtin_shuffle(a, b, IntVec{From...});
+#endif
+}
+
+template <int First, size_t... Lane>
+FCE_INLINE Vec every_other(Vec a, Vec b, std::index_sequence<Lane...>) {
+  return shuffle<(First + 2 * Lane)...>(a, b);
+}
+
 // Two vectors, for work that treats all elements alike. bfloat16 comes as the even elements and
-// then the odd ones, which needs no shuffle.
-template <class T>
+// then the odd ones, which needs no shuffle. So does whatever goes with it, as Order says.
+template <class Order, class T>
 FCE_INLINE void load_pair(const T* from, Vec* to) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
+  if constexpr (!std::is_same_v<Order, BFloat16>) {
+    to[0] = load(from);
+    to[1] = load(from + kLanes);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
     const Bits both = read<Bits>(from, kLanes);
     to[0] = Vec(both << 16);
     to[1] = Vec(both & 0xffff0000u);
   } else {
-    to[0] = load(from);
-    to[1] = load(from + kLanes);
+    // A NaN may have any bits here; see store_pair.
+    const auto plain = [](Vec x) FCE_LAMBDA { return x == x ? x : __builtin_nanf("") - Vec{}; };
+    const Vec first = plain(load(from)), second = plain(load(from + kLanes));
+    to[0] = every_other<0>(first, second, kEveryLane);
+    to[1] = every_other<1>(first, second, kEveryLane);
   }
+}
+
+// The element that load_pair puts in each lane of its vector i, in a run of pairs.
+template <class T>
+FCE_INLINE IntVec elements_in_pairs(int i) {
+  if constexpr (!std::is_same_v<T, BFloat16>) return lane_numbers() + i * kLanes;
+  return 2 * lane_numbers() + (i / 2 * 2 * kLanes + i % 2);
 }
 
 // Where load_pair puts an element of a run of pairs, counting through the vectors' lanes.
@@ -220,13 +250,8 @@ FCE_INLINE Vec first_lanes(Vec v, int count, float fill) {
 // Lane i comes from lane i ^ Flip: of `b` where i has the bit Side, else of `a`.
 template <int Flip, int Side, size_t... Lane>
 FCE_INLINE Vec mix_lanes(Vec a, Vec b, std::index_sequence<Lane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, ((Lane ^ Flip) + (Lane & Side ? kLanes : 0))...);
-#else
-  return __builtin_shuffle(a, b, IntVec{(Lane ^ Flip) + (Lane & Side ? kLanes : 0)...});
-#endif
+  return shuffle<((Lane ^ Flip) + (Lane & Side ? kLanes : 0))...>(a, b);
 }
-constexpr std::make_index_sequence<kLanes> kEveryLane;
 
 // Combines all lanes, and leaves the result in each.
 template <int Distance = kLanes / 2, class Combine>

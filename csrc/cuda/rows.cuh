@@ -132,7 +132,7 @@ class Row {
       }
       if (is_capped<K>(p_)) {
         FCE_UNROLL
-        for (int i = 0; i < V; ++i) out[i] = through_cap(out[i], elements[i]);
+        for (int i = 0; i < V; ++i) out[i] = through_cap(out[i], elements[i].u);
       }
       stream16(sink + vector, pack<T>(out));
     };
