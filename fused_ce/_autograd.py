@@ -15,6 +15,8 @@ SUBCLASS_REASON = "tensor subclasses go to torch"
 
 def transform_in_progress() -> str | None:
     """Names a PyTorch feature, now active, that needs to see plain torch operations."""
+    if _compat.MISSING:
+        return f"this torch lacks {_compat.MISSING[0]}; a newer fused_ce may do without"
     if _compat.is_in_functorch():
         return "torch.func transforms need torch operations"
     if _compat.is_in_forward_ad():

@@ -1,11 +1,11 @@
-"""Every private name of torch that fused_ce uses, each with a way out for when it is gone.
+"""Every private name of torch that fused_ce uses.
 
-A new torch may then make a call slower, but never wrong.
+If torch has lost one that the kernels' route relies on, it is listed in `MISSING`. Every loss then
+runs on plain torch operations, and a fused head computes its logits.
 """
 
-import contextlib
+import functools
 import os
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -18,135 +18,125 @@ from torch.compiler import is_compiling
 _LARGE = 1 << 14  # taken for a size of which nothing is known
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NamedTuple = TypeVar("_NamedTuple", bound=tuple[Any, ...])
+MISSING: list[str] = []
 
 # Kept from before a user, or patch_torch, can put our loss under this name.
 stock_cross_entropy = torch.nn.functional.cross_entropy
 # The base of torch's losses that take class weights.
 WeightedLoss: Any = torch.nn.CrossEntropyLoss.__base__
+# The attribute that holds the tensor of which another is a view.
+VIEW_BASE = "_base"
 
 
-def _find(path: str) -> Any:
-    found = torch
-    for name in path.split("."):
-        found = getattr(found, name, None)  # type: ignore[assignment]
-    return found
+def _find(path: str, is_needed: bool = True) -> Any:
+    """Failing that, a function that gives None."""
+    try:
+        return functools.reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        MISSING.extend([f"torch.{path}"] * is_needed)
+        return lambda *arguments: None
 
 
-_transforms_active = _find("_C._are_functorch_transforms_active")
-_is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor")
+is_in_functorch = _find("_C._are_functorch_transforms_active")
+is_batched = _find("_C._functorch.is_legacy_batchedtensor")  # as under is_grads_batched=True
+allows_hooks = _find("_C._autograd._saved_tensors_hooks_is_enabled")
 _assert_async = _find("_assert_async")
+_lazy_clone = _find("_lazy_clone")
 _storage_use_count = _find("_C._storage_Use_Count")
 _current_node = _find("_C._current_autograd_node")
 _top_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 _compile_context = _find("_guards.CompileContext.try_get")
 _any_autocast = _find("_C._is_any_autocast_enabled")
 _make_wrapper = _find("Tensor._make_wrapper_subclass")
-_resolve_group = _find("distributed.distributed_c10d._resolve_process_group")
-_lazy_clone = _find("_lazy_clone")
-_hooks_are_enabled = _find("_C._autograd._saved_tensors_hooks_is_enabled")
-_HAS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
-_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
-
-
-class _Probe(torch.autograd.Function):
-    """torch.func refuses a function of this older form, which is a public way to see it."""
-
-    @staticmethod
-    def forward(ctx: Any) -> None:
-        return None
-
-
-def is_in_functorch() -> bool:
-    if _transforms_active is not None:
-        return _transforms_active()
-    try:
-        _Probe.apply()
-    except RuntimeError:
-        return True
-    return False
+_count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
+_dispatch_mode_at = _find("_C._get_dispatch_stack_at")
+# From a hook in backward: has a function called when that backward ends.
+after_backward = _find("autograd.Variable._execution_engine.queue_callback")
+# A context in which marking a tensor as changed does not count as a change.
+keeping_version = _find("autograd._unsafe_preserve_version_counter")
+for _path in (
+    *("Tensor._base", "Tensor._version", "UntypedStorage._cdata"),
+    *("autograd.forward_ad._current_level", "compiler._is_exporting_flag"),
+):
+    _find(_path)
 
 
 def is_in_forward_ad() -> bool:
-    if _HAS_DUAL_LEVEL:
-        return forward_ad._current_level >= 0
-    try:
-        with forward_ad.dual_level():  # levels do not nest
-            return False
-    except RuntimeError:
-        return True
+    return not MISSING and forward_ad._current_level >= 0
 
 
 def is_exporting() -> bool:
     # Some releases of dynamo take the public call as true under torch.compile too.
-    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
-
-
-def is_batched(tensor: Tensor) -> bool:
-    """As under `torch.autograd.grad(is_grads_batched=True)`."""
-    if _is_legacy_batched is not None:
-        return _is_legacy_batched(tensor)
-    try:
-        tensor.data_ptr()
-    except RuntimeError:
-        return True
-    return False
+    return torch.compiler._is_exporting_flag
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Fails without making the host wait, where torch can."""
-    try:
-        if _assert_async is not None:
+    if not MISSING:
+        try:
             return _assert_async(condition, message)
-    except NotImplementedError:  # MPS before torch 2.13
-        pass
+        except NotImplementedError:  # MPS before torch 2.13
+            pass
     if not condition:
         raise RuntimeError(message)
 
 
-def root_of(tensor: Tensor) -> Tensor | None:
-    """The tensor that this is a view of, or itself. None if that cannot be known."""
-    if not hasattr(tensor, "_base"):
-        return None
+def root_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
 
 
-def tensors_on_storage(tensor: Tensor) -> int | None:
-    """How many tensors share this one's memory, itself included. None if that cannot be known."""
+def tensors_on_storage(tensor: Tensor) -> int:
+    """How many tensors share this one's memory, itself included."""
     storage = tensor.untyped_storage()
-    if _storage_use_count is None or not hasattr(storage, "_cdata"):
-        return None
     return _storage_use_count(storage._cdata) - 1  # the object above is one user
 
 
-def has_saved_tensor_hooks() -> bool:
-    """Whether offloading, non-reentrant checkpointing or the like is in force."""
-    if _top_saved_tensor_hooks is not None:
-        return _top_saved_tensor_hooks(False) is not None
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks("they are in use"):
-            return False
-    except RuntimeError:
-        return True
-
-
-def allows_hooks() -> bool:
-    """Whether saved-tensor hooks may be set here. False if that cannot be known."""
-    return _hooks_are_enabled is not None and _hooks_are_enabled()
+def version_of(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return tensor._version
 
 
 def lazy_clone(tensor: Tensor) -> Tensor | None:
     """A copy that shares the memory until either is written. None if torch does not own that."""
     try:
-        return None if _lazy_clone is None else _lazy_clone(tensor)
+        return _lazy_clone(tensor)
     except RuntimeError:
         return None
 
 
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """The innermost pair in force, as for offloading. Each non-reentrant checkpoint has its own."""
+    return None if is_compiling() else _top_saved_tensor_hooks(False)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _top_saved_tensor_hooks(False) is not None
+
+
+def in_checkpoint() -> bool:
+    """Whether a non-reentrant checkpoint is running its function, for the first time or again."""
+    hooks = saved_tensor_hooks()
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def allows_mutation() -> bool:
+    """Whether `torch.autograd.graph.allow_mutation_on_saved_tensors` is in force."""
+    return getattr(torch.autograd.graph, "_allow_mutation_on_saved_tensors_enabled", False)
+
+
+def running_node() -> Any:
+    """The autograd node whose backward this thread is running, if any."""
+    return None if is_compiling() else _current_node()
+
+
+def may_be_in_backward() -> bool:
+    return bool(MISSING) or running_node() is not None
+
+
 def may_autocast(tensor: Tensor) -> bool:
     """False only if autocast is off for this tensor. Asking by the device's name takes longer."""
-    if _any_autocast is None or is_compiling():
-        return True
-    return _any_autocast() or not (tensor.is_cpu or tensor.is_cuda)
+    return is_compiling() or _any_autocast() is not False or not (tensor.is_cpu or tensor.is_cuda)
 
 
 def environment_reader(name: str) -> Callable[[], str | None]:
@@ -161,20 +151,6 @@ def buffer_of(module: torch.nn.Module, name: str) -> Any:
     return buffers[name] if name in buffers else getattr(module, name)
 
 
-def allows_mutation() -> bool:
-    """Whether `torch.autograd.graph.allow_mutation_on_saved_tensors` is in force."""
-    return getattr(torch.autograd.graph, "_allow_mutation_on_saved_tensors_enabled", False)
-
-
-def version_of(tensor: Tensor) -> int:
-    """How often the tensor has been changed in place."""
-    return getattr(tensor, "_version", 0)
-
-
-def may_be_in_backward() -> bool:
-    return _current_node is None or _current_node() is not None
-
-
 def constant_under_dynamo(function: _Function) -> _Function:
     """As torch.compiler.assume_constant_result, which would add the import of dynamo to ours.
 
@@ -187,7 +163,7 @@ def constant_under_dynamo(function: _Function) -> _Function:
 def replace(value: _NamedTuple, /, **changes: Any) -> _NamedTuple:
     """`_replace`, whose result torch 2.11 turns into an empty tuple at a graph break."""
     fields: Any = value
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return type(value)(**{**fields._asdict(), **changes})
     return fields._replace(**changes)
 
@@ -209,123 +185,61 @@ def bare_call(operator: Callable[..., Any]) -> Callable[..., Any]:
     return getattr(operator, "_op", operator)
 
 
-_groups: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-
-
-def name_of_group(group: "dist.ProcessGroup | None") -> str:
-    """A process group as an operator can take it."""
-    if group is None:
-        return ""
-    if _resolve_group is None:
-        _groups[group.group_name] = group
-    return group.group_name
-
-
 def group_named(name: str) -> "dist.ProcessGroup | None":
-    if not name:
-        return None
-    return _groups[name] if _resolve_group is None else _resolve_group(name)
-
-
-_OUTPUT_HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
-_HOOK_FLAGS = (
-    "_forward_hooks_with_kwargs",
-    "_forward_hooks_always_called",
-    "_forward_pre_hooks_with_kwargs",
-)
-# The attribute that holds the tensor of which another is a view.
-VIEW_BASE = "_base"
+    """An operator takes a process group by its name, and the default one by none."""
+    return dist.distributed_c10d._resolve_process_group(name) if name else None  # type: ignore[arg-type]
 
 
 def output_hooks(module: torch.nn.Module) -> list[Any]:
     """The hooks that are given a module's output, or that output's gradient."""
-    return [hook for name in _OUTPUT_HOOKS for hook in getattr(module, name, {}).values()]
+    tables = (module._forward_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return [hook for table in tables for hook in table.values()]
 
 
 def remove_forward_hooks(module: torch.nn.Module, unwanted: Callable[[Any], bool]) -> None:
     """Without their handles, which a copy or a pickle of the module does not have."""
-    tables = [getattr(module, name, {}) for name in ("_forward_hooks", "_forward_pre_hooks")]
-    keys = [key for table in tables for key, hook in table.items() if unwanted(hook)]
-    for table in (*tables, *(getattr(module, name, {}) for name in _HOOK_FLAGS)):
-        for key in keys:
-            table.pop(key, None)
+    for kind in ("_forward_hooks", "_forward_pre_hooks"):
+        for key in [key for key, hook in getattr(module, kind).items() if unwanted(hook)]:
+            for table in (kind, f"{kind}_with_kwargs", f"{kind}_always_called"):
+                getattr(module, table, {}).pop(key, None)
 
 
-def saved_tensor_hooks() -> tuple[Any, Any] | None:
-    """The innermost pair in force. Each non-reentrant checkpoint has a pair of its own."""
-    if torch.compiler.is_compiling() or _top_saved_tensor_hooks is None:
-        return None
-    return _top_saved_tensor_hooks(False)
-
-
-def running_node() -> Any:
-    """The autograd node whose backward this thread is running, if it can be seen."""
-    return None if torch.compiler.is_compiling() or _current_node is None else _current_node()
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """From a hook in backward: calls this when that backward ends, or else at once."""
-    queue = _find("autograd.Variable._execution_engine.queue_callback")
-    callback() if queue is None else queue(callback)
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By `torch.compile(module)` or `module.compile()`."""
+    return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
 
 
 def is_called_by_compiler() -> bool:
     """Whether dynamo itself is running this, as when it inspects an input, and not tracing it."""
-    if torch.compiler.is_dynamo_compiling():
-        return False
-    return torch.compiler.is_compiling() if _compile_context is None else bool(_compile_context())
+    return not torch.compiler.is_dynamo_compiling() and bool(_compile_context())
 
 
 def onednn_takes(dtype: torch.dtype) -> bool:
     """Whether torch gives its CPU GEMMs in this 16-bit dtype to oneDNN."""
     name = "bf16" if dtype == torch.bfloat16 else "fp16"
-    supported = _find(f"ops.mkldnn._is_mkldnn_{name}_supported")
-    return supported is not None and bool(supported())
+    return bool(_find(f"ops.mkldnn._is_mkldnn_{name}_supported", is_needed=False)())
 
 
 def cpu_has(extension: str) -> bool:
     """Such as "avx512_bf16". False if that cannot be known."""
-    supported = _find(f"cpu._is_{extension}_supported")
-    return supported is not None and bool(supported())
-
-
-_count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
-_dispatch_mode_at = _find("_C._get_dispatch_stack_at")
+    return bool(_find(f"cpu._is_{extension}_supported", is_needed=False)())
 
 
 def has_dispatch_mode() -> bool:
-    """Whether something such as make_fx sees each operation. True if that cannot be known."""
-    return _count_dispatch_modes is None or _count_dispatch_modes() > 0
+    """Whether something such as make_fx sees each operation."""
+    return _count_dispatch_modes() > 0
 
 
 def count_flops_with(operator: object, formula: Callable[..., int]) -> None:
     """As `register_flop_formula`, for the counters now active. Its module would import Triton."""
-    if _count_dispatch_modes is None or _dispatch_mode_at is None:
-        return
     for level in range(_count_dispatch_modes()):
         counter = getattr(_dispatch_mode_at(level), "counter", None)
         getattr(counter, "flop_registry", {}).setdefault(operator, formula)
 
 
 def tensor_without_data(kind: type[Tensor], like: Tensor) -> Any:
-    """A contiguous `kind`, whose `__torch_dispatch__` stands for its data. Failing that, `like`."""
-    if _make_wrapper is not None:
-        return _make_wrapper(kind, like.shape, dtype=like.dtype, device=like.device)
-    alias = like.detach()
-    alias.__class__ = kind  # as_subclass would make a view
-    return alias
-
-
-def keeping_version(tensor: Tensor) -> Any:
-    """A context in which marking the tensor as changed does not count as a change."""
-    context = _find("autograd._unsafe_preserve_version_counter")
-    return contextlib.nullcontext() if context is None else context(tensor)
-
-
-def in_checkpoint() -> bool:
-    """Whether a non-reentrant checkpoint is running its function, for the first time or again."""
-    hooks = saved_tensor_hooks()
-    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+    """A contiguous `kind`, whose `__torch_dispatch__` stands for its data."""
+    return _make_wrapper(kind, like.shape, dtype=like.dtype, device=like.device)
 
 
 def size_hint(size: int) -> int:
@@ -367,8 +281,6 @@ def resolved_options(options: Any, *sizes: Any) -> tuple[int, bool]:
         raise TypeError(
             f"options must be torch's LinearCrossEntropyOptions, not {type(options).__name__}"
         )
-    if not hasattr(options, "_adjust"):
-        return options.batch_chunk_size or 1, False
     known = [max(1, size_hint(size)) for size in sizes[:3]]
     # An older one takes no word of the target.
     chosen = options._adjust(*known, *sizes[3 : options._adjust.__code__.co_argcount - 1])

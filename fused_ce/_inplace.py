@@ -13,7 +13,7 @@ def aliases_allowed(input: Tensor, logits: Tensor) -> int:
     `logits` is the folded `input`. 0 means never.
     """
     root = _compat.root_of(input)
-    if type(input) is not Tensor or root is None or overlaps_itself(logits):
+    if type(input) is not Tensor or overlaps_itself(logits):
         return 0
     # A leaf may be a weight, unless the caller hands over the very tensor. Reentrant checkpointing
     # makes such leaves of its inputs.
@@ -28,5 +28,4 @@ def claim(logits: Tensor, aliases: int) -> Tensor | None:
         return None
     # Autograd now raises if it needs them again. Whatever it cannot see holds a tensor of its own.
     torch.autograd.graph.increment_version(logits)
-    count = _compat.tensors_on_storage(logits)
-    return logits.detach() if count is not None and count <= aliases else None
+    return logits.detach() if _compat.tensors_on_storage(logits) <= aliases else None

@@ -27,7 +27,7 @@ def _transform(x: Tensor, logit_scale: float, softcap: float) -> Tensor:
     return x if logit_scale == 1.0 else x * logit_scale
 
 
-def _target_weights(target: Tensor, weight: Tensor, ignore_index: int) -> Tensor:
+def target_weights(target: Tensor, weight: Tensor, ignore_index: int) -> Tensor:
     """0 at an ignored position. A bad target is left for the loss to report."""
     weights = weight.index_select(0, target.flatten().clamp(0, weight.shape[0] - 1))
     return torch.where(target != ignore_index, weights.view(target.shape), 0.0)
@@ -39,7 +39,7 @@ def mean_divisor(
     """For int64 targets."""
     kept, shares = (target != ignore_index).flatten(), sample_weight
     if weight is not None:
-        weights = _target_weights(target, weight, ignore_index).flatten()
+        weights = target_weights(target, weight, ignore_index).flatten()
         shares = weights if shares is None else weights * shares.flatten()
     return kept.sum() if shares is None else torch.where(kept, shares.flatten(), 0.0).sum()
 
@@ -107,7 +107,7 @@ def cross_entropy(
         if weight is not None:
             if weight.shape != z.shape[1:2]:
                 raise RuntimeError("weight must have one entry for each class")
-            loss = loss * _target_weights(target, weight, ignore_index)
+            loss = loss * target_weights(target, weight, ignore_index)
     if options.z_loss != 0.0:
         # Not logsumexp, whose gradient is lost when the logits share a large offset.
         top = z.detach().amax(1, keepdim=True)

@@ -67,6 +67,8 @@ def run(
     is_local, is_bare = call.group is None and around_backward is None, is_only_call is None
     if is_local and (whole.is_needed(call, *reduction) or (is_bare and whole.is_quicker(call))):
         return whole.results(call, options, reduction, trains_stats)
+    if trains_stats and not options.label_smoothing:
+        return _from_token_stats(call, options, reduction, is_only_call)
     positions, tracks = call.hidden.shape[:-1], torch.is_grad_enabled()
     call = replace(
         flattened(call, options),
@@ -96,6 +98,23 @@ def run(
             field = field.view((*positions, field.shape[1]) if has_targets else positions)
         found.append(field)
     return Results(*found)
+
+
+def _from_token_stats(
+    call: Call, options: Options, reduction: Reduction, is_only_call: bool | None
+) -> Results:
+    """Their plans need fewer GEMMs than one that trains both a loss and its statistics."""
+    target: Any = call.target
+    ids = replace(call, target=target[..., None], class_weight=None)
+    found: Any = run(ids, replace(options, task=TOKEN_STATS, z_loss=0.0), is_only_call=is_only_call)
+    log_prob, weight = found.log_prob[..., 0], call.class_weight
+    factors = (
+        1 if weight is None else reference.target_weights(target, weight, options.ignore_index)
+    )
+    losses = options.z_loss * found.logsumexp.square() - factors * log_prob
+    divisor: Any = _with_divisor(reduction, call, options).denominator
+    loss = reference.reduce(losses, reduction.kind, divisor).to(reduction.dtype)
+    return replace(found, loss=loss, log_prob=log_prob)
 
 
 def flattened(call: Call, options: Options) -> Call:

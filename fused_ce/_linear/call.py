@@ -36,6 +36,7 @@ class Call(NamedTuple):
     mix: Tensor | None = None  # the shares of a divergence, and of the cross-entropy beside it
     row_weight: Tensor | None = None  # (N): the derivative of the result by each row's loss
     float32_logits: bool = False
+    float32_bias: bool = False  # it is added to such logits, and not rounded with the weight
     chunk_size: int = 0  # 0 to fit the device's budget
     low_memory: bool = False
     group: str | None = None  # names the ranks over which the classes are split

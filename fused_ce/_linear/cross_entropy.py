@@ -147,6 +147,7 @@ def of_head(
     shard: Shard | None = None,
     is_only_call: bool | None = None,
     trains_stats: bool = False,
+    float32_bias: Tensor | None = None,
     **head: Any,
 ) -> Any:
     with exchange.failing_together(shard, input):
@@ -186,6 +187,8 @@ def of_head(
             call, is_only_call = _with_torchs_options(call, options, classes), True
     dtype = loss_dtype(dtype, is_autocast(input.device), out_dtype)
     call = replace(call, class_weight=weight)
+    if float32_bias is not None:  # which a model adds to its head's 16-bit logits
+        call = replace(call, bias=float32_bias, float32_bias=True, float32_logits=True)
     if shard is not None:
         divisor = None if denominator is None else on_device(denominator, input)
         call = agreed(call, numbers, shard, REDUCTIONS.index(reduction), sample_weight, divisor)

@@ -29,13 +29,15 @@ class Head(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     dtype: torch.dtype
+    float32_bias: bool = False
 
     def tile(self, classes: slice | Tensor) -> "Head":
         """Rounded as autocast rounds it."""
         weight, bias = self.weight[classes], self.bias
         if gemm.is_rounded(weight, self.dtype):
             weight = in_huge_pages(torch.empty_like(weight, dtype=self.dtype)).copy_(weight)
-        return Head(weight, None if bias is None else bias[classes].to(self.dtype), self.dtype)
+        dtype = torch.float32 if self.float32_bias else self.dtype
+        return self._replace(weight=weight, bias=bias if bias is None else bias[classes].to(dtype))
 
     def logits(self, hidden: Tensor, out: Tensor, scratch: int) -> Tensor:
         hidden = hidden.to(self.dtype)

@@ -33,7 +33,7 @@ class Pass:
         self.rows = rows = Rows(call, self.options)
         self.grid = plan.grid_for(call, self.options, rows.count)
         self.all_classes = slice(0, self.grid.classes[-1].stop)
-        self.head = Head(call.weight, call.bias, call.dtype)
+        self.head = Head(call.weight, call.bias, call.dtype, call.float32_bias)
         packed = {
             name: rows.pack(getattr(call, name)) for name in ("target", "exclude", "row_weight")
         }

@@ -70,7 +70,9 @@ def logits_of(call: Call, options: Options) -> Tensor:
     hidden, is_regular = call.hidden, call.weight.dim() == 2 and call.weight.shape[0] > 0
     if call.target is not None and is_regular and hidden.layout == torch.strided:
         hidden = hidden.where(kept_positions(call.target, options)[..., None], 0)
-    logits = _logits(call, options, hidden, call.weight, call.bias, call.dtype)
+    bias, apart = (None, call.bias) if call.float32_bias else (call.bias, None)
+    logits = _logits(call, options, hidden, call.weight, bias, call.dtype)
+    logits = logits if apart is None else logits + apart
     if call.exclude is None:
         return logits
     return logits.masked_fill(_excluded(call.exclude, logits.shape[-1]), -math.inf)

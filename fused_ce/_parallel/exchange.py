@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._autograd import needs_gradient, needs_plain_torch
-from .._compat import group_named, name_of_group, replace
+from .._compat import group_named, replace
 from .._device import policy_for
 from .._kernels import operators
 from .._kernels.arguments import (
@@ -42,7 +42,7 @@ class Shard(NamedTuple):
 
 
 def shard_of(group: "dist.ProcessGroup | None", vocab_start: int, vocab_size: int) -> Shard:
-    return Shard(name_of_group(group), vocab_start, vocab_size)
+    return Shard("" if group is None else group.group_name, vocab_start, vocab_size)
 
 
 def place(shard: Shard | None, options: Options, *operands: object) -> Options:

@@ -31,7 +31,7 @@ OTHERS = {
     # It stacks the logits of several heads.
     "MusicgenForCausalLM": {"fuse_loss": "equal", "fuse_lm_head": "fell back"},
     # It calls log_softmax, then nll_loss.
-    "ProphetNetForConditionalGeneration": {"fuse_loss": "refused", "fuse_lm_head": "skipped"},
+    "ProphetNetForConditionalGeneration": {"fuse_loss": "no effect", "fuse_lm_head": "skipped"},
 }
 
 

@@ -199,12 +199,12 @@ def test_the_options_apply_after_a_log_softmax_of_computed_logits():
         fuse_lm_head(model, z_loss=0.1)(**batch)
 
 
-def test_a_loss_against_other_targets_is_fused_without_the_options():
+def test_a_loss_against_other_targets_is_fused_but_takes_no_option():
     others = torch.randint(101, (3, 9))
     stock = with_loss(lambda z, t: flat(z, others))
-    model = fuse_lm_head(copy.deepcopy(stock), z_loss=0.1)
-    with pytest.warns(UserWarning, match="applies z_loss to no loss"):
-        assert_same_step(fuse_lm_head, model, stock, make_batch())
+    assert_same_step(fuse_lm_head, fuse_lm_head(copy.deepcopy(stock)), stock, make_batch())
+    with pytest.raises(NotImplementedError, match="can be traced to its labels"):
+        fuse_lm_head(stock, z_loss=0.1)(**make_batch())
 
 
 def test_a_float32_bias_on_16_bit_logits_is_not_rounded():

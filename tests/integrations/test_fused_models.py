@@ -151,11 +151,7 @@ def test_labels_that_outlive_their_step_are_plain_labels(fuse):
     assert fusion == [fuse.__name__]
 
 
-def test_a_step_after_torch_has_lost_the_private_names_of_the_stand_in(monkeypatch):
-    for name in ("_make_wrapper", "_compile_context"):
-        monkeypatch.setattr(_compat, name, None)
-    stock = make_model("gemma2")
-    assert_same_step(fuse_lm_head, fuse_lm_head(copy.deepcopy(stock)), stock, make_batch())
+def test_a_loss_function_that_is_compiled_by_itself():
     torch.compiler.reset()
     stock = with_loss(torch.compile(lambda z, t: flat(z * 2, t), backend="eager"))
     model = fuse_lm_head(copy.deepcopy(stock))  # the compiler inspects its stand-in
@@ -241,3 +237,30 @@ def test_backward_replays_the_head_and_loss_of_each_step_as_they_ran(fuse, reent
             fusion = pool.submit(backward).result()
     assert fusion == ["fuse_loss" if reentrant else fuse.__name__]
     assert_same_gradients(model, stock)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_step_after_torch_has_lost_a_private_name(monkeypatch, reentrant):
+    monkeypatch.setattr(_compat, "MISSING", ["torch._C._current_autograd_node"])
+    monkeypatch.setattr(_compat, "_current_node", lambda: None)
+    stock, batch = Checkpointed(make_model("llama").config), make_batch()
+    stock.reentrant = reentrant
+    model = fuse_lm_head(copy.deepcopy(stock), label_smoothing=0.3)
+    stock.loss_function = lambda z, t, _: flat(z[:, :-1], t[:, 1:], label_smoothing=0.3)
+    with pytest.warns(UserWarning, match="lacks torch._C._current_autograd_node"):
+        (model(**batch) + stock(**batch)).backward()
+    assert_same_gradients(model, stock)
+
+
+def test_the_class_can_be_pickled_and_the_source_file_is_restored():
+    from transformers.models.electra import modeling_electra as source
+
+    config = source.ElectraConfig(
+        vocab_size=9, hidden_size=4, num_attention_heads=1, num_hidden_layers=1
+    )
+    first, second = (fuse_loss(source.ElectraForMaskedLM(config)) for _ in range(2))
+    assert pickle.loads(pickle.dumps(type(first))) is type(first)
+    unfuse(first)
+    assert source.CrossEntropyLoss is not nn.CrossEntropyLoss
+    unfuse(second)
+    assert source.CrossEntropyLoss is nn.CrossEntropyLoss

@@ -2,18 +2,25 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 from fused_ce.integrations.transformers import _form, fuse_lm_head
 
+from ..support import gpu_policy
+from ..support.manual import functions_of
+from ..support.oracle import composed
 from ..support.trainers import (
     assert_metrics,
+    assert_same_gradients,
     assert_same_step,
     flat,
+    fusion_of,
     make_batch,
     make_model,
     make_trainer,
@@ -109,11 +116,106 @@ def scattered(t):
     return moved
 
 
-@pytest.mark.parametrize("targets", [lambda t: t.cumsum(1) % 101, scattered])
-def test_targets_that_cannot_be_traced_to_their_labels_are_reported(targets):
-    model = fuse_lm_head(with_loss(lambda z, t: flat(z, targets(t))), metrics=True)
+UNTRACED = {
+    "summed": lambda z, t: flat(z, t.cumsum(1) % 101),
+    "scattered": lambda z, t: flat(z, scattered(t)),
+    "other classes": lambda z, t: flat(z[..., 2:], t.clamp(min=2) - 2),
+    "swapped": lambda z, t: flat(z.transpose(0, 1), t.swapaxes(0, 1)),
+    "only the second loss": lambda z, t: flat(z, t.abs() % 7) + flat(z, t),
+}
+
+
+@pytest.mark.parametrize("name", UNTRACED)
+def test_targets_that_cannot_be_traced_to_their_labels_give_no_metrics(name):
+    model = fuse_lm_head(with_loss(UNTRACED[name]), metrics=True)
     with pytest.warns(UserWarning, match="cannot tell which label"):
-        assert (model(**make_batch()).prediction == -1).all()
+        assert not set(METRICS) & set(model(**make_batch()))
+
+
+def test_a_label_that_the_model_replaces_is_not_predicted():
+    batch = make_batch()
+    output = fuse_lm_head(with_loss(lambda z, t: flat(z, t.clamp(max=50))), metrics=True)(**batch)
+    assert torch.equal(output.prediction >= 0, (batch["labels"] >= 0) & (batch["labels"] <= 50))
+
+
+def own_loss(log_prob, entropy, labels):
+    return -(log_prob * (1 + labels % 3) + 0.3 * entropy).sum() / (labels[:, 1:] >= 0).sum()
+
+
+def stocks_own_loss(model, batch):
+    labels = batch["labels"]
+    log_p = F.pad(model(batch["input_ids"]).logits[:, :-1], (0, 0, 1, 0)).log_softmax(-1)
+    kept = (labels >= 0) & (torch.arange(9) > 0)
+    log_prob = log_p.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
+    return own_loss(log_prob * kept, -(log_p.exp() * log_p).sum(-1) * kept, labels)
+
+
+@pytest.mark.parametrize("options", [{}, {"z_loss": 0.01}, {"label_smoothing": 0.2}])
+@pytest.mark.parametrize("how", ["tied", "capped", "LoRA", "hooked", "compiled"])
+def test_differentiable_metrics_train_beside_the_loss(how, options):
+    stock = make_model("gemma2" if how == "capped" else "gpt2")
+    if how == "LoRA":
+        peft = pytest.importorskip("peft")
+        settings = peft.LoraConfig(target_modules=["lm_head"], r=2, init_lora_weights=False)
+        stock = peft.get_peft_model(make_model("llama"), settings)
+    if how == "hooked":
+        stock.lm_head.register_forward_hook(lambda module, args, logits: logits / 2)
+        warnings.filterwarnings("ignore", "fuse_lm_head computes the logits")
+    model, batch = (
+        fuse_lm_head(copy.deepcopy(stock), metrics="differentiable", **options),
+        make_batch(),
+    )
+    torch.compiler.reset()
+    forward = (
+        torch.compile(model, fullgraph=True, backend="aot_eager") if how == "compiled" else model
+    )
+    with fusion_of() as fusion:
+        output = forward(**batch, use_cache=False)
+    found = output.loss + own_loss(output.log_prob, output.entropy, batch["labels"])
+    logits = stock(batch["input_ids"]).logits[:, :-1]
+    expected = composed(logits, batch["labels"][:, 1:], dim=-1, **options)
+    expected = expected + stocks_own_loss(stock, batch)
+    (found + expected).backward()
+    assert fusion == ["fuse_loss" if how == "hooked" else "fuse_lm_head"]
+    assert_close(found, expected)
+    assert_same_gradients(model, stock)
+
+
+@pytest.mark.parametrize(("frozen", "entropy", "most"), [(False, True, 4), (True, False, 2)])
+def test_differentiable_metrics_take_few_gemms(frozen, entropy, most):
+    model, batch = fuse_lm_head(make_model("llama"), metrics="differentiable"), make_batch(30)
+    model.lm_head.requires_grad_(not frozen)
+    batch["labels"] = batch["input_ids"]
+    with gpu_policy.policy("cpu", chunk_bytes=4096), FlopCounterMode(display=False) as counter:
+        output = model(**batch)
+        (output.log_prob.sum() + (output.entropy.sum() if entropy else 0)).backward()
+    counts = counter.get_flop_counts()["Global"]
+    assert sum(n for k, n in counts.items() if "fused_ce" in str(k)) == most * 2 * 270 * 16 * 101
+
+
+def test_the_manuals_trainer_with_a_loss_of_its_own(tmp_path):
+    import transformers
+
+    class Stock(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            log_p, labels = (
+                model(inputs["input_ids"]).logits[:, :-1].log_softmax(-1),
+                inputs["labels"][:, 1:],
+            )
+            bonus = -(log_p.exp() * log_p).sum(-1)[labels >= 0].sum()
+            return (
+                F.nll_loss(log_p.mT, labels, reduction="sum") - 0.01 * bonus
+            ) / num_items_in_batch
+
+    stock = make_model("llama")
+    model = fuse_lm_head(copy.deepcopy(stock), metrics="differentiable")
+    for each, kind in ((stock, Stock), (model, functions_of("trainers.md").BonusTrainer)):
+        trainer = make_trainer(each, tmp_path)
+        trainer.__class__ = kind
+        with fusion_of() as fusion:
+            trainer.train()
+    assert fusion == ["fuse_lm_head"] and trainer.evaluate()["eval_loss"] > 0
+    assert_close(model.state_dict(), stock.state_dict(), rtol=1e-4, atol=1e-5)
 
 
 def test_computed_logits_give_the_same_output():

@@ -296,20 +296,26 @@ def test_a_fused_model_compiles_across_a_graph_break(fuse):
 
 @both
 @pytest.mark.parametrize("training", [True, False])
-def test_a_loss_that_is_no_cross_entropy_is_refused(fuse, training):
+def test_without_a_cross_entropy_every_step_refuses_an_option(fuse, training):
     stock = with_loss(lambda z, t: z.log_softmax(-1).mean()).train(training)
-    model, batch = fuse(copy.deepcopy(stock), z_loss=0.1), make_batch()
+    model, batch = fuse(with_loss(flat).train(training), z_loss=0.1), make_batch()
     warnings.filterwarnings("ignore", "fuse_lm_head computes the logits")
+    model(**batch)
+    model.loss_function = stock.loss_function
     full_name = r"PhiForCausalLM \(transformers.models.phi.modeling_phi.PhiForCausalLM\)"
-    with pytest.raises(NotImplementedError, match=f"fuse {full_name}: .* Leave this model unfused"):
-        model(**batch)
-    assert type(model) is type(stock)
-    assert torch.equal(model(**batch).loss, stock(**batch).loss)
+    for _ in range(2):
+        with pytest.raises(NotImplementedError, match=f"fuse {full_name}: .* Leave out z_loss"):
+            model(**batch)
+    with pytest.warns(UserWarning, match="has no effect .* no cross-entropy"):
+        loss = fuse(copy.deepcopy(stock).train())(**batch).loss
+    assert torch.equal(loss, stock(**batch).loss)
 
 
 @both
 def test_a_model_may_skip_its_loss_for_a_batch(fuse):
-    model = fuse(with_loss(lambda z, t: flat(z, t) if t.max() >= 0 else torch.zeros(())))
+    model = fuse(
+        with_loss(lambda z, t: flat(z, t) if t.max() >= 0 else torch.zeros(())), z_loss=0.1
+    )
     batch = make_batch()
     assert model(**batch).loss > 0
     with warnings.catch_warnings():

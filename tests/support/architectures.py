@@ -328,7 +328,9 @@ def compare(name):
         causes = [message for message in told if "computes the logits" in message]
         if function == "fuse_lm_head":
             reason = reason or difference_in_metrics(output, expected, batch["labels"])
-        if reason or told != causes:
+        if not reason and any("has no effect" in message for message in told):
+            verdicts[function] = ("no effect", told[0])
+        elif reason or told != causes:
             verdicts[function] = ("wrong", reason or " ".join(told))
         elif causes:
             verdicts[function] = ("fell back", causes[0])

@@ -6,19 +6,23 @@ A chain is all that a model does from its head to its loss, and after it.
 """
 
 import collections
+import contextlib
 import copy
+import functools
 import random
 import sys
 import warnings
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers.loss import loss_utils
 from transformers.modeling_outputs import CausalLMOutput
 
-from fused_ce.integrations.transformers import fuse_lm_head
+from fused_ce.integrations.transformers import _foreign, fuse_lm_head
 
 CLASSES, FEATURES = 13, 6
 
@@ -47,6 +51,12 @@ def changed_bias(z, t):
     z = z + bias
     bias *= 3
     return z, t
+
+
+def rebuilt(z, t):
+    wider = torch.full((*t.shape[:-1], t.shape[-1] + 1), -100)
+    wider[..., 1:] = t
+    return z, wider[..., 1:].contiguous()
 
 
 def under(mode):
@@ -85,6 +95,7 @@ FOLLOWED = {
     "unsqueeze": lambda z, t: (z[None].unsqueeze(0).squeeze(1), t[None]),
     "transpose": lambda z, t: (z.transpose(0, -2), t.transpose(0, -1)),
     "fewer classes": lambda z, t: (z[..., :-1], t.clamp(max=z.shape[-1] - 2)),
+    "rebuilt labels": rebuilt,
     "if a tensor": lambda z, t: (z * 0.5 if isinstance(z, torch.Tensor) else z, t),
     "if contiguous": lambda z, t: (z * 0.5 if z.is_contiguous() else z, t),
 }
@@ -116,6 +127,7 @@ LOSSES = {
     "per token": lambda z, t: (
         F.cross_entropy(z.flatten(0, -2), t.flatten(), ramp(z), reduction="none").square().mean()
     ),
+    "the model's": None,
     "nll": lambda z, t: F.nll_loss(z.log_softmax(-1).flatten(0, -2), t.flatten()),
 }
 HOOKS = {
@@ -146,6 +158,10 @@ class Chain:
         self.actions += [action(after) for _ in range(draw.choice([0, 0, 1, 3]))]
         self.hooks = [name for name in HOOKS if draw.random() < 0.05]
         self.frozen_head, self.checkpointed = draw.random() < 0.3, draw.random() < 0.15
+        self.replaces_the_loss, self.compiles_the_head = draw.random() < 0.2, draw.random() < 0.03
+        # As a model of transformers', for which nothing is copied. Those change no operand.
+        changes = any(kind == "change the hidden states" for kind, *_ in self.actions)
+        self.is_known = draw.random() < 0.4 and not changes
 
     def __repr__(self):
         return str(vars(self))
@@ -158,7 +174,8 @@ class Chain:
             if kind == "operation":
                 made.append(OPERATIONS[name](z, t))
             elif kind == "loss":
-                loss = loss + LOSSES[name](z, t)
+                own = functools.partial(model.loss_function, vocab_size=z.shape[-1])
+                loss = loss + (LOSSES[name] or own)(z.contiguous() if not LOSSES[name] else z, t)
             elif kind == "z-loss":
                 loss = loss + 0.1 * z.logsumexp(-1).square().mean()
             elif kind == "keep":
@@ -173,6 +190,7 @@ class Model(transformers.PreTrainedModel):
 
     def __init__(self, chain):
         super().__init__(transformers.PretrainedConfig(vocab_size=CLASSES))
+        self.loss_type = "ForCausalLM"
         self.chain, self.checkpointed, self.kept = chain, chain.checkpointed, None
         self.body, self.head = nn.Embedding(CLASSES, FEATURES), nn.Linear(FEATURES, CLASSES)
         self.head.requires_grad_(not chain.frozen_head)
@@ -202,9 +220,23 @@ def step(model, tokens, labels):
 
 def verdict(seed):
     """A word or two if all is well. Otherwise what went wrong, a colon, and the chain."""
+    chain, helper = Chain(seed), loss_utils.fixed_cross_entropy
+    with contextlib.ExitStack() as stack:
+        if chain.replaces_the_loss:
+            squared = functools.wraps(helper)(lambda *args, **k: helper(*args, **k).square())
+            stack.enter_context(mock.patch.object(loss_utils, "fixed_cross_entropy", squared))
+        if chain.is_known:
+            stack.enter_context(mock.patch.object(_foreign, "_is_foreign_class", lambda _: False))
+        return _verdict(seed)
+
+
+def _verdict(seed):
     torch.manual_seed(seed)
     stock = Model(Chain(seed)).train()
     model = fuse_lm_head(copy.deepcopy(stock))
+    if stock.chain.compiles_the_head:
+        torch.compiler.reset()
+        model.head.compile(backend="eager")
     stock.checkpointed = False  # which would hide stock's own errors, and give a wrong gradient
     tokens, labels = torch.randint(1, CLASSES, (2, 3, 5))
     labels[0, 1] = -100

@@ -1,6 +1,7 @@
 """The rules that keep the Python layer easy to change, and safe against changes in torch."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -40,6 +41,20 @@ def test_imports_go_one_way():
                     assert LAYERS.index(name) >= LAYERS.index(layer_of(path)), (path, name)
 
 
+def test_the_transformers_package_has_no_circle_of_imports():
+    graph = {
+        path.stem: {
+            name
+            for node in ast.walk(ast.parse(source))
+            if isinstance(node, ast.ImportFrom) and node.level == 1
+            for name in ([node.module] if node.module else [alias.name for alias in node.names])
+        }
+        for path, source in SOURCES.items()
+        if path.parent.name == "transformers"
+    }
+    assert list(graphlib.TopologicalSorter(graph).static_order())[-1] == "__init__"
+
+
 def imported(source):
     """The dotted parts of every module and name that the source imports."""
     for node in ast.walk(ast.parse(source)):
@@ -70,35 +85,24 @@ def test_private_names_of_torch_are_in_one_file():
             assert not private.search(source), path
 
 
-WAYS_OUT = {
-    "_transforms_active": None,
-    "_is_legacy_batched": None,
-    "_assert_async": None,
-    "_storage_use_count": None,
-    "_current_node": None,
-    "_top_saved_tensor_hooks": None,
-    "_any_autocast": None,
-    "_HAS_DUAL_LEVEL": False,
-    "_HAS_EXPORT_FLAG": False,
-}
-
-
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
-def test_every_way_out_gives_stocks_results(monkeypatch):
-    for name, value in WAYS_OUT.items():
-        monkeypatch.setattr(_compat, name, value)
+def test_without_torchs_private_names_the_results_are_stocks(monkeypatch):
+    assert not _compat.MISSING
+    monkeypatch.setattr(_compat, "MISSING", ["torch._something"])
+    for name, value in list(vars(_compat).items()):  # each that `_find` has found
+        if callable(value) and "torch._C" in (getattr(value, "__module__", None) or ""):
+            monkeypatch.setattr(_compat, name, lambda *arguments: None)
     x, target = 3 * torch.randn(3, 5, 2), torch.randint(5, (3, 2))
 
     def ours(x):
-        with fused_ce.use_backend("torch"):
-            linear = fused_ce.linear_cross_entropy(x.mT, torch.eye(5), target)
+        linear = fused_ce.linear_cross_entropy(x.mT, torch.eye(5), target)
         return fused_ce.cross_entropy(x * 1, target, inplace_backward=inplace) + linear
 
     for name, transform in TRANSFORMS.items():
         inplace = "checkpoint" in name
         expected = transform(lambda x: 2 * F.cross_entropy(x, target), x)
         torch.testing.assert_close(transform(ours, x), expected, rtol=1e-4, atol=1e-5)
-    assert fused_ce.explain(x, target).backend == "cpu"
+    assert "lacks torch._something" in fused_ce.explain(x, target).reason
     exported = torch.export.export(fused_ce.CrossEntropyLoss(), (x, target))
     assert "fused_ce." not in exported.graph_module.code
     with pytest.raises(RuntimeError, match="no good"):
@@ -114,8 +118,8 @@ del _C._functorch.is_legacy_batchedtensor, torch._assert_async, torch.autograd._
 del torch.distributed.distributed_c10d._resolve_process_group
 import fused_ce
 x, target = torch.randn(4, 5, requires_grad=True), torch.tensor([0, 1, -100, 4])
-with fused_ce.use_backend("cpu"):
-    ours = fused_ce.cross_entropy(x * 1, target, inplace_backward=True)
+assert fused_ce.explain(x, target).backend == "torch"
+ours = fused_ce.cross_entropy(x * 1, target, inplace_backward=True)
 stock = torch.nn.functional.cross_entropy(x, target)
 assert torch.allclose(*(torch.autograd.grad(loss, x)[0] for loss in (ours, stock)), atol=1e-6)
 """

@@ -1,7 +1,8 @@
 """The fused losses for Hugging Face models."""
 
+import warnings
 from numbers import Real
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import nn
@@ -21,8 +22,8 @@ _released.register_old_names()
 def fuse_loss(model: _Model, *, label_smoothing: float = 0.0, z_loss: float = 0.0) -> _Model:
     """Fuses the cross-entropy that `model` computes against its `labels`, and keeps the logits.
 
-    Changes `model`, which may be a PEFT model, and returns it. A model with no such cross-entropy
-    raises `NotImplementedError`, here or at its first call with labels, and is left unfused.
+    Changes `model`, which may be a PEFT model, and returns it. A step in which no such
+    cross-entropy is found warns, or raises `NotImplementedError` if an option would be lost.
 
     Args:
         label_smoothing: As in `torch.nn.CrossEntropyLoss`.
@@ -37,7 +38,7 @@ def fuse_lm_head(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     evaluation: bool = False,
-    metrics: bool = False,
+    metrics: bool | Literal["differentiable"] = False,
     chunk_size: int | None = None,
     logits_dtype: torch.dtype | None = None,
     low_memory: bool = False,
@@ -47,15 +48,13 @@ def fuse_lm_head(
     Where the model needs its logits for more than a cross-entropy, they are computed, the loss is
     still fused, and one warning says why. Generation and checkpoints stay as they were.
 
-    Changes `model`, which may be a PEFT model, and returns it. A model with no cross-entropy
-    against its labels raises `NotImplementedError`, here or at its first step, and is left unfused.
+    It takes the model and the first two options as `fuse_loss` does.
 
     Args:
-        label_smoothing: As in `torch.nn.CrossEntropyLoss`.
-        z_loss: Adds `z_loss * logsumexp(logits)**2` at each kept position.
         evaluation: Evaluation with labels builds no logits either, and gives the metrics instead.
         metrics: Training gives them too. They are the output's `prediction`, `log_prob` and
-            `entropy`, each shaped like `labels`: -1, 0 and 0 where a label is not predicted.
+            `entropy`, each shaped like `labels`: -1, 0 and 0 where a label is not predicted. With
+            "differentiable", the last two carry gradients, for a loss of your own.
         chunk_size: The most rows of logits to hold at once.
         logits_dtype: `torch.float32` keeps a 16-bit head's logits unrounded.
         low_memory: The head holds only its gradients and one tile, at up to one more GEMM.
@@ -90,6 +89,12 @@ def _fuse(model: _Model, settings: Settings) -> _Model:
         raise _model.refusal(settings.function, type(inner), "its forward takes no labels", advice)
     for module in (model, inner):
         check_hook(module, settings.function)
+    if type(getattr(model, "active_peft_config", None)).__name__ == "CPTConfig":
+        cause = "its adapter computes a loss of its own from the logits"
+        if settings.loss_options():
+            raise _model.refusal(settings.function, type(inner), cause, "Leave it unfused")
+        warnings.warn(f"{settings.function} has no effect on this model: {cause}.", stacklevel=3)
+        return unfuse(model)
     _model.attach(inner, settings)
     if model is not inner:
         _model.hook_wrapper(model)
@@ -113,5 +118,5 @@ def _check_settings(settings: Settings) -> None:
         if not 0.0 <= float(value) <= limit:
             raise ValueError(f"{name} must be from 0 to {limit:g}, not {value}")
     check_flag("evaluation", settings.evaluation)
-    check_flag("metrics", settings.metrics)
+    check_flag("metrics", settings.metrics == "differentiable" or settings.metrics)
     check_chunking(settings.chunk_size, settings.logits_dtype, settings.low_memory)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._logits.scriptable import current_reduction
+from ..._logits.call import modern_arguments
 
 LOSSES = ("cross_entropy", "nll_loss")
 _OPERATORS = {
@@ -40,7 +40,9 @@ def bind_loss(
     label_smoothing: float = 0.0,
 ) -> tuple[Any, Any, dict[str, Any]]:
     """Sorts the arguments of `F.cross_entropy` or `F.nll_loss` into input, target and options."""
-    reduction = current_reduction(size_average, reduce, reduction)
+    ignore_index, reduction, label_smoothing = modern_arguments(
+        size_average, ignore_index, reduce, reduction, label_smoothing
+    )
     options = {"weight": weight, "ignore_index": ignore_index, "reduction": reduction}
     return input, target, {**options, "label_smoothing": label_smoothing}
 

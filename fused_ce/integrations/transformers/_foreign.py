@@ -4,6 +4,7 @@ The architecture sweep shows what the first does with logits. The second may do 
 change them in place after the loss, and pays for the copies that make this safe.
 """
 
+import inspect
 from typing import Any
 
 from torch import nn
@@ -37,15 +38,38 @@ def is_foreign(module: nn.Module) -> bool:
     )
 
 
+def has_foreign_loss(model: Any) -> bool:
+    """Whether a trainer has replaced any part of the loss that transformers would choose."""
+    from transformers.loss.loss_utils import LOSS_MAPPING
+
+    chosen = LOSS_MAPPING.get(getattr(model, "loss_type", None), LOSS_MAPPING["ForCausalLM"])
+    return name_in_transformers(chosen) is None
+
+
+def name_in_transformers(loss_function: Any) -> str | None:
+    """If the function is transformers' own, and so is all that it calls."""
+    from transformers.loss import loss_utils
+
+    return _name_if_stock(
+        loss_function, loss_utils.fixed_cross_entropy, nn.functional.cross_entropy
+    )
+
+
+def _home(function: Any) -> str:
+    """Where it was written. A replacement may have taken the name and module of the original."""
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
+@constant_under_dynamo
+def _name_if_stock(function: Any, helper: Any, cross_entropy: Any) -> str | None:
+    is_stock = all(_home(each).startswith("transformers.loss.") for each in (function, helper))
+    is_stock = is_stock and _home(cross_entropy) in ("torch.nn.functional", "fused_ce._patch")
+    return function.__code__.co_name if is_stock else None
+
+
 @constant_under_dynamo
 def _is_foreign_class(kind: type) -> bool:
-    for each in kind.__mro__:
-        for name in ("forward", "loss_function"):
-            if name in vars(each):
-                # A function that was patched into a class may have taken the name of its module.
-                written_in = getattr(vars(each)[name], "__globals__", {}).get("__name__", "torch")
-                if any(
-                    m.partition(".")[0] not in _LIBRARIES for m in (each.__module__, written_in)
-                ):
-                    return True
-    return False
+    members = [vars(x).get(name) for x in kind.__mro__ for name in ("forward", "loss_function")]
+    functions = [getattr(each, "fget", each) for each in members if each]
+    homes = [_home(each) for function in functions for each in (function, inspect.unwrap(function))]
+    return any(home.partition(".")[0] not in _LIBRARIES for home in homes)

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..._compat import replace
@@ -17,8 +16,6 @@ from ..._device import is_autocast, product_dtype
 from ..._linear.cross_entropy import of_head
 
 _EVERYTHING = slice(None)
-# So many features are added at a time, which keeps a GEMM's operands aligned.
-_FEATURE_ALIGNMENT = 8
 
 
 class Form(NamedTuple):
@@ -33,6 +30,7 @@ class Form(NamedTuple):
     gemm_dtype: torch.dtype
     dtype: torch.dtype
     device: torch.device
+    is_small: bool  # the logits take less memory than a copy of the weight would
     scale: float = 1.0
     cap: float | None = None
     class_dim: int = -1  # counted from the end; `hidden` has its features there
@@ -66,20 +64,13 @@ def linear_loss(form: Form, target: Tensor, **options: Any) -> Any:
     options.update(logit_scale=form.scale * (form.cap or 1.0), softcap=form.cap)
     if options.get("weight") is not None:
         options["weight"] = options["weight"].to(device)
-    if bias is not None and bias.dtype != dtype:
-        # The model adds a float32 bias to 16-bit logits. What rounding takes from that bias comes
-        # back as the weight of one more feature, which is always 1.
-        rounded = bias.to(dtype)
-        rest = (bias - rounded).detach().nan_to_num(0.0, 0.0, 0.0).to(dtype)
-        hidden = F.pad(hidden, (0, _FEATURE_ALIGNMENT), value=1.0)
-        weight = torch.cat([weight.to(dtype), F.pad(rest[:, None], (0, _FEATURE_ALIGNMENT - 1))], 1)
-        bias, options["logits_dtype"] = rounded, torch.float32
+    options["linear_bias" if bias is None or bias.dtype == dtype else "float32_bias"] = bias
     target = target.to(device)
     if product_dtype(hidden) == product_dtype(weight) == dtype:
-        return of_head(hidden, weight, target, linear_bias=bias, **options)
+        return of_head(hidden, weight, target, **options)
     with torch.autocast(device.type, enabled=False):  # it has changed since the head
         hidden, weight = hidden.to(dtype), weight.to(dtype)
-        return of_head(hidden, weight, target, linear_bias=bias, **options)
+        return of_head(hidden, weight, target, **options)
 
 
 # Dtypes, devices and positions. Rules that take `operation` try it on a tensor with no data, so
@@ -199,7 +190,7 @@ def _rule_out(form: Form, index: Any, value: Any) -> Form | None:
     """Some models rule classes out by giving them a very low logit."""
     split = _split_index(form, index)
     plain = _is_linear(form) and form.scale == 1.0 and form.dtype == form.gemm_dtype
-    if split is None or not plain or not isinstance(value, (int, float)):
+    if split is None or not plain or form.is_small or not isinstance(value, (int, float)):
         return None
     positions, classes = split
     if not all(_takes_everything(part) for part in positions):
@@ -216,7 +207,9 @@ def _multiply(form: Form, factor: Any) -> Form | None:
         if form.cap is None:
             return _copy(form, scale=form.scale * factor)
         return _copy(form, cap=form.cap * factor)
-    if (dtype := _dtype_with(form, factor)) is None:
+    # float16 operands might not have the range for the factor.
+    dtype = _dtype_with(form, factor)
+    if dtype is None or form.gemm_dtype == torch.float16 or (form.is_small and factor.numel() > 1):
         return None
     factor = factor.reshape(-1).to(form.weight.device)
     bias = None if form.bias is None else (form.bias * factor).to(form.bias.dtype)
@@ -250,9 +243,12 @@ def _add_adapter(head: Form, adapter: Form) -> Form | None:
     low_rank = 2 * adapter.weight.shape[1] <= head.weight.shape[1]
     linear = _is_linear(head) and _is_linear(adapter)
     dtype = torch.promote_types(head.dtype, adapter.dtype)
-    if not low_rank or not linear or shape_of(head) != shape_of(adapter):
+    if not low_rank or not linear or head.is_small or shape_of(head) != shape_of(adapter):
         return None
-    if (dtype == torch.float64) != (head.gemm_dtype == torch.float64):
+    dtypes = {head.gemm_dtype, adapter.gemm_dtype}
+    if (torch.float16 in dtypes and len(dtypes) > 1) or torch.float64 in {dtype} - {
+        head.gemm_dtype
+    }:
         return None
     ratio, bias = adapter.scale / head.scale, head.bias
     if adapter.bias is not None:

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._compat import root_of
+from ..._options import ID_DTYPES
 from ._arguments import bind_loss, instances, name_of, replaced
 from ._step import Step
 
@@ -21,15 +23,10 @@ _MOVES = (
     "squeeze", "stack", "t", "tensor_split", "transpose", "unbind", "unflatten", "unsqueeze",
     "view", "view_as", "zeros_like",
 )  # fmt: skip
-_MOVES_IN_PLACE = (
-    "copy_", "index_copy_", "index_put_", "masked_scatter_", "put_", "resize_", "scatter_",
-    "squeeze_", "t_", "transpose_", "unsqueeze_",
-)  # fmt: skip
-# Operations that leave each entry where it is.
+# Operations that leave each entry where it is, and most of them as they are.
 _ENTRYWISE = (
-    "__mod__", "abs", "add", "add_", "clamp", "clamp_", "clamp_max", "clamp_min", "cpu", "cuda",
-    "data", "detach", "fill_", "int", "long", "masked_fill", "masked_fill_", "remainder", "sub",
-    "to", "type", "type_as", "where",
+    "clamp", "clamp_", "clamp_max", "clamp_min", "cpu", "cuda", "data", "detach", "fill_", "int",
+    "long", "masked_fill", "masked_fill_", "to", "type", "type_as", "where",
 )  # fmt: skip
 # Operations that take only a dtype, a device or a shape from their second argument.
 _LIKE = ("expand_as", "reshape_as", "to", "type_as", "view_as")
@@ -56,10 +53,10 @@ class Labels(Tensor):
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = name_of(function), kwargs or {}
-        first = instances(Labels, (args, kwargs))[0]
-        step = first.step
-        if step.is_over():
+        living = [each for each in instances(Labels, (args, kwargs)) if not each.step.is_over()]
+        if not living:
             return function(*unmarked(args), **unmarked(kwargs))
+        first, step = living[0], living[0].step
         follows_nll = name == "nll_loss" and step.fusion.settings.function == "fuse_lm_head"
         if name == "cross_entropy" or follows_nll:
             logits, target, options = bind_loss(*args, **kwargs)
@@ -67,6 +64,9 @@ class Labels(Tensor):
                 loss = step.nll_loss if follows_nll else step.cross_entropy
                 return loss(logits, target.plain, target.origins, **options)
         result = function(*unmarked(args), **unmarked(kwargs))
+        is_write = name in ("__setitem__", "copy_", "masked_scatter_", "scatter_", "index_put_")
+        if is_write and args[0] is not first and instances(Labels, (args[-1], kwargs)):
+            _adopt(args[0], step)
         origins = _follow(name, function, args, kwargs, result) if step.wants_metrics else None
         if name in _LIKE and args[0] is not first:
             return result
@@ -81,12 +81,25 @@ def unmarked(value: Any) -> Any:
     return replaced(Labels, lambda labels: labels.plain, value)
 
 
+def _adopt(tensor: Any, step: Step) -> None:
+    """Labels have been written into this tensor, so it is labels from here on."""
+    if torch.compiler.is_compiling() or type(tensor) not in (Tensor, Labels):
+        return
+    plain, root = unmarked(tensor).detach(), root_of(unmarked(tensor))
+    if plain.dtype in ID_DTYPES:
+        for each in (root, tensor):  # where a view lies in its base is not known here
+            alias = unmarked(each).detach()
+            each.__class__, each.step, each.plain, each.origins = Labels, step, alias, None
+        tensor.origins = torch.zeros_like(plain, dtype=torch.int64) if root is tensor else None
+
+
 def _follow(name: str, function: Any, args: Any, kwargs: Any, result: Any) -> Any:
     """The origins of an operation's result, or None if they cannot be told."""
     found = instances(Labels, (args, kwargs))
     known = all(each.origins is not None for each in found)
     assigns_labels = name == "__setitem__" and isinstance(args[2], Labels)
-    if (assigns_labels or name in _MOVES_IN_PLACE) and isinstance(args[0], Labels):
+    moves_in_place = name.endswith("_") and not name.endswith("__") and name not in _ENTRYWISE
+    if (assigns_labels or moves_in_place) and isinstance(args[0], Labels):
         written: Any = args[0].origins
         if known and name == "__setitem__":
             written[unmarked(args[1])] = args[2].origins
@@ -119,16 +132,19 @@ def _mark_results(result: Any, step: Step, origins: Any, probabilities: bool) ->
         return type(result)(
             [_mark_results(item, step, part, probabilities) for item, part in pairs]
         )
-    if type(result) is not Tensor:
-        return result
-    if not probabilities and result.dtype not in (torch.int64, torch.int32, torch.uint8):
+    if not isinstance(result, Tensor) or not (probabilities or result.dtype in ID_DTYPES):
         return result
     known = origins is not None and origins.shape == result.shape
     return _mark(result, step, origins.to(result.device) if known else None)
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """A subclass that stands for its data, as a fake tensor does, cannot become `Labels`."""
+    return type(tensor) is Tensor or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def _mark(value: Any, step: Step, origins: Tensor | None) -> Any:
-    if type(value) is not Tensor:
+    if not isinstance(value, Tensor) or not is_ordinary(value):
         return value
     labels = value.as_subclass(Labels)
     labels.step, labels.plain, labels.origins = step, value, origins

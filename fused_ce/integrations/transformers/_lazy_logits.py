@@ -7,7 +7,7 @@ import contextlib
 import math
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,10 +25,8 @@ from . import _sharding
 from ._arguments import LOSSES, bind_loss, instances, name_of, replaced
 from ._form import CASTS, IN_PLACE, VIEWS, Form, evaluate, follow, linear_loss, shape_of
 from ._labels import Labels, unmarked
+from ._step import HeadStep
 from ._tape import Slot, Tape, count_changes
-
-if TYPE_CHECKING:
-    from ._head import HeadStep
 
 PLAIN_TYPES = (Tensor, nn.Parameter, nn.Buffer)  # the last is a type only to the compiler
 # What the logits' shape, dtype and device can answer.
@@ -92,13 +90,10 @@ class _EagerLogits(LazyLogits):
         return function(*replaced(cls, data, args), **replaced(cls, data, kwargs))
 
 
-def defer(
-    step: "HeadStep", hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
-) -> LazyLogits:
-    """Stands in for `linear(hidden, weight, bias)`, which computes in `dtype`."""
-    tape = Tape(step, weight)
-    logits = _stand_in(tape, Form(hidden, weight, bias, dtype, dtype, hidden.device))
-    tape.record(torch.ops.aten.linear, (hidden, weight, bias), {}, logits.slot)
+def defer(step: HeadStep, form: Form) -> LazyLogits:
+    """Stands in for the head's product."""
+    logits = _stand_in(Tape(step, form.weight), form)
+    logits.tape.record(torch.ops.aten.linear, form[:3], {}, logits.slot)
     return logits
 
 
@@ -191,10 +186,10 @@ def _without_logits(name: str, function: Any, found: list[Any], args: Any, kwarg
         return tape.step.grad_enabled and any(tensor.requires_grad for tensor in operands)
     if name == "is_contiguous" and len(args) == 1 and not kwargs and form.same_layout:
         return form.hidden.is_contiguous()
-    if name == "register_hook" and _sharding.is_fsdp_hook(tape.step, args[1]):
+    if name == "register_hook" and tape.step.in_fsdp_unit and _sharding.is_fsdp_hook(args[1]):
         recorded = [entry.args for entry in tape.entries]
         return _sharding.register_fsdp_hook(args[1], instances(Tensor, (form, recorded)))
-    if name == "detach" and _sharding.is_zero_3_hook(tape.step):
+    if name == "detach" and tape.step.in_zero_3 and _sharding.is_zero_3_hook():
         return _record(tape, Tensor.view_as, (logits, logits), {}, form)
 
     if name in ("add", "mul") and len(args) == 2 and args[0] is not logits:
@@ -257,8 +252,7 @@ def skipping_loss(
     form, tape = logits.slot.form, logits.tape.root()
     step, indices = tape.step, unmarked(target)
     tape.has_loss = True
-    if not isinstance(target, Labels):
-        step.reached_other = True
+    step.reached_other = step.reached_other or not isinstance(target, Labels)
     if form is None:
         return None
     positions = shape_of(form)
@@ -283,15 +277,16 @@ def skipping_loss(
         return None
 
     tape.check_weights()
-    _sharding.gather(step)
+    step.gather()
     tape.differentiated = step.grad_enabled
     settings = step.fusion.settings
     options = {**options, **settings.head_options(), "is_only_call": step.take_first_loss()}
     if not isinstance(target, Labels):
         return linear_loss(form, indices, **options).to(form.device)
-    found = linear_loss(form, indices, return_stats=step.wants_metrics, **step.merge(options))
+    options.update(return_stats=step.wants_metrics, trains_stats=step.trains_metrics)
+    found = linear_loss(form, indices, **step.merge(options))
     loss, stats = found if step.wants_metrics else (found, None)
-    step.note_loss(loss, stats, target.origins)
+    step.note_loss(loss, stats, indices, target.origins)
     return loss.to(form.device)
 
 
@@ -311,13 +306,21 @@ def compute(logits: LazyLogits, cause: str) -> Any:
     return value_of(logits)
 
 
+def compute_kept_logits(step: HeadStep) -> None:
+    """Stand-ins that outlive the step must not wait until the weight has changed."""
+    for logits in step.living_stand_ins():
+        compute(logits, "it keeps them beyond its forward")
+
+
 def _values(arguments: Any) -> Any:
     return replaced(LazyLogits, value_of, arguments)
 
 
 def _with_logits(name: str, function: Any, found: list[Any], args: Any, kwargs: Any) -> Any:
     for logits in found:
-        compute(logits, _fallback_reason(logits) or f"it applies {name} to them")
+        is_small = logits.slot.form is not None and logits.slot.form.is_small
+        cause = f"it applies {name} to them" + ", which are smaller than its head" * is_small
+        compute(logits, _fallback_reason(logits) or cause)
     tape = found[0].tape.root()
     watches = name in ("register_hook", "retain_grad") or function is torch.autograd.grad
     if watches:

@@ -1,5 +1,6 @@
 """Puts a fusion on a model and takes it off, and runs the forward of a fused model."""
 
+import copyreg
 import functools
 import inspect
 import types
@@ -11,14 +12,15 @@ from torch import Tensor, nn
 
 from ..._compat import remove_forward_hooks
 from . import _sharding
-from ._foreign import is_foreign, package_of
-from ._head import HeadStep, find_heads, hook_heads
+from ._foreign import has_foreign_loss, is_foreign, name_in_transformers, package_of
+from ._head import begin_step, find_heads, hook_heads
 from ._labels import Labels, mark_labels, unmarked
+from ._lazy_logits import compute_kept_logits
 from ._loss import check_hook, fused_stock_loss
 from ._output import METRICS, finish_output
-from ._step import Fusion, Settings, Step, keep_for_replay, set_thread_state, thread_state
+from ._step import Fusion, HeadStep, Settings, Step, keep_for_replay, set_thread_state, thread_state
 from ._tracing import expose_loss
-from ._warnings import EVALUATING, HIDDEN_LOSS, NO_LABELS, OTHER_LOSS
+from ._warnings import EVALUATING, NO_LABELS, OTHER_LOSS
 
 # Where an instance may hold a forward. accelerate keeps the one that it wraps under the last two.
 _FORWARDS = ("_old_forward", "_original_forward", "forward")
@@ -53,8 +55,7 @@ def attach(model: Any, settings: Settings) -> None:
     heads = find_heads(model)[1] if settings.function == "fuse_lm_head" else []
     backbones = {model.base_model, model.get_decoder()} - {model, None}
     detach(model)
-    for kind in {type(module) for module in model.modules()}:  # any of them may compute the loss
-        expose_loss(kind)
+    expose_loss(model, {type(module) for module in model.modules()})  # any may compute the loss
     hook_heads(heads)
     _change_class(model, fused_class(model.__class__))
     for name in _FORWARDS:
@@ -77,6 +78,7 @@ def detach(model: nn.Module) -> None:
         _sharding.cover_product(module)
         if hasattr(type(module), "_fused_ce"):
             _change_class(module, _stock_class(type(module)))
+            expose_loss(module, set())
 
 
 def _change_class(model: nn.Module, new: Any) -> None:
@@ -95,12 +97,24 @@ def _stock_class(kind: Any) -> Any:
     if not hasattr(kind, "_fused_ce"):
         return kind
     bases = tuple(_stock_class(base) for base in kind.__bases__)
-    return type(kind)(kind.__name__, bases, dict(vars(kind)))
+    return type(kind.__name__, bases, dict(vars(kind)))
 
 
 def new_fused(base: Any) -> Any:
     """Pickles name this function."""
-    return object.__new__(fused_class(base))
+    model = object.__new__(fused_class(base))
+    expose_loss(model, {base})
+    return model
+
+
+@functools.cache
+def _metaclass(base: type) -> Any:
+    """A fused class has the name of its base, so pickle has to be told how to find it."""
+    meta = type("Fused", (base,), {})
+    copyreg.pickle(
+        meta, lambda x: (fused_class, x.__bases__) if "_fused_ce" in vars(x) else x.__name__
+    )
+    return meta
 
 
 @functools.cache
@@ -109,9 +123,6 @@ def fused_class(base: Any) -> Any:
 
     It has the same name, which checkpoints record.
     """
-    from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
-
-    expose_loss(base)
     labels_at = labels_position(base)
 
     @functools.wraps(base.__init__)
@@ -145,12 +156,12 @@ def fused_class(base: Any) -> Any:
 
         def loss_function(self: Any) -> Any:
             chosen = get_loss_function(self)
-            if chosen is ForCausalLMLoss or chosen is ForMaskedLMLoss:
-                return functools.partial(fused_stock_loss, chosen, chosen is ForCausalLMLoss)
+            if (name := name_in_transformers(chosen)) in ("ForCausalLMLoss", "ForMaskedLMLoss"):
+                return functools.partial(fused_stock_loss, chosen, name == "ForCausalLMLoss")
             return chosen
 
         members["loss_function"] = property(loss_function, base.loss_function.fset)
-    fused: Any = type(base)(base.__name__, (base,), members)
+    fused: Any = _metaclass(type(base))(base.__name__, (base,), members)
     return fused
 
 
@@ -179,7 +190,8 @@ def _run(model: Any, stock: Callable[..., Any], labels_at: Any, args: Any, kwarg
     if labels is None and not torch.is_grad_enabled() and thread_state()[0] is None:
         return stock(*args, **kwargs)
 
-    step = None if labels is None else _new_step(model, fusion)
+    is_dry = labels is not None and type(labels).__name__ == "FakeTensor"  # with no result
+    step = None if labels is None or is_dry else _new_step(model, fusion)
     if step is not None:
         marked, shifted = mark_labels(step, labels, unmarked(kwargs.get("shift_labels")))
         if by_position:
@@ -199,10 +211,11 @@ def _run(model: Any, stock: Callable[..., Any], labels_at: Any, args: Any, kwarg
             step.leave_mode()  # an interrupt skips the head's hook
 
     if step is None or labels is None:
-        if model.training or not torch.compiler.is_compiling():
+        if not is_dry and (model.training or not torch.compiler.is_compiling()):
             fusion.reporter.watch(output, NO_LABELS if labels is None else EVALUATING)
         return output
-    _check_reached(model, step, output)
+    if not step.reached:
+        _report_no_loss(model, step, labels)
     if isinstance(step, HeadStep):
         output = finish_output(step, output, labels)
         _finish_head_step(step, (args, kwargs), output)
@@ -215,36 +228,25 @@ def _new_step(model: Any, fusion: Fusion) -> Step | None:
     settings = fusion.settings
     check_hook(model, settings.function)
     if settings.function == "fuse_lm_head" and (model.training or settings.evaluation):
-        return HeadStep(model, fusion)
+        return begin_step(model)
     # The loss means the same in evaluation, where a fused head keeps the logits.
     if settings.function == "fuse_loss" or settings.loss_options():
-        return Step(fusion, is_foreign(model))
+        return Step(fusion, is_foreign(model) or has_foreign_loss(model))
     return None
 
 
-def _check_reached(model: Any, step: Step, output: Any) -> None:
-    """Refuses a model that has no cross-entropy against its labels, and unfuses it."""
-    fusion = step.fusion
-    if step.reached:
-        fusion.has_loss = True
-    elif step.reached_other:
-        fusion.reporter.loss_trained = True  # there is no loss against the labels to go around
-        if options := " and ".join(fusion.settings.loss_options()):
-            fusion.reporter.warn(
-                f"fuse_lm_head applies {options} to no loss of {fusion.model_name}: the targets "
-                "of its cross-entropy are not made from its labels."
-            )
-    elif step.compiled and not fusion.settings.loss_options():
-        fusion.reporter.no_effect(HIDDEN_LOSS)
-    elif not fusion.has_loss:  # or else it has skipped its loss for this one batch
-        cause, advice = "it calls no cross-entropy with its labels", "Leave this model unfused"
-        if isinstance(output, dict) and output.get("loss") is None:
-            cause = "it computes no loss from its labels"
-        elif step.compiled:
-            cause += ", or torch.compile hides the call"
-            advice += ", or compile only its layers"
-        detach(model)
-        raise refusal(fusion.settings.function, type(model), cause, advice)
+def _report_no_loss(model: Any, step: Step, labels: Tensor) -> None:
+    """The model has run its own code. That is right, unless an option was to change its loss."""
+    settings, reporter = step.fusion.settings, step.fusion.reporter
+    reporter.loss_trained = True  # there is no loss against the labels to go around
+    if not step.compiled and not (labels >= 0).any():  # so it may skip its loss
+        return
+    cause = "it calls no cross-entropy whose targets can be traced to its labels"
+    cause += ", or torch.compile hides the call (compile only its layers)" * step.compiled
+    if options := " and ".join(settings.loss_options()):
+        raise refusal(settings.function, type(model), cause, f"Leave out {options}")
+    if not step.reached_other:
+        reporter.no_effect(cause)
 
 
 def _finish_head_step(step: HeadStep, inputs: Any, output: Any) -> None:
@@ -252,7 +254,7 @@ def _finish_head_step(step: HeadStep, inputs: Any, output: Any) -> None:
         step.fall_back("its head is no product of plain matrices: it may be quantised")
     if torch.compiler.is_compiling():
         return
-    step.compute_kept_logits()
+    compute_kept_logits(step)
     step.fusion.used_logits_after_loss = step.used_logits_after_loss
     if step.checkpointed:
         keep_for_replay(step, inputs, output)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..._compat import constant_under_dynamo
 from ._arguments import instances, replaced
-from ._head import HeadStep
 from ._labels import FIRST_ORIGIN
 from ._lazy_logits import LazyLogits, compute
+from ._step import HeadStep
 
 # With the value of each where a label is ignored or never predicted.
 METRICS = {"prediction": -1, "log_prob": 0.0, "entropy": 0.0}
@@ -62,25 +62,27 @@ def _value(logits: LazyLogits) -> Tensor | None:
 def _metrics(step: HeadStep, labels: Tensor) -> dict[str, Tensor]:
     """Each label's statistics, from the first position that had it as its target."""
     count, device = labels.numel(), labels.device
-    if not step.measured:
+    if not step.measured or any(origins is None for *_, origins in step.measured):
         step.fusion.reporter.warn(
             f"fuse_lm_head cannot tell which label each target of {step.fusion.model_name} stands "
-            "for, so every prediction is -1, and every log_prob and entropy 0."
+            "for, so its output has no prediction, log_prob or entropy."
         )
-    # A last row holds the values for a label that has none.
-    rows = {}
-    for name, missing in METRICS.items():
-        parts = [getattr(each.stats, name).reshape(-1).to(device) for each in step.measured]
-        dtype = torch.int64 if name == "prediction" else torch.float32
-        rows[name] = torch.cat([*parts, torch.full((1,), missing, dtype=dtype, device=device)])
-    parts = [each.origins.reshape(-1).to(device) for each in step.measured]
-    origins = torch.cat([*parts, torch.zeros(1, dtype=torch.int64, device=device)]) - FIRST_ORIGIN
+        return {}
+    stats, targets, places = zip(*step.measured, strict=True)
+
+    def joined(parts: Any, missing: float) -> Tensor:
+        """A last entry holds the value for a label that has none."""
+        flat = [part.reshape(-1).to(device) for part in parts]
+        return torch.cat([*flat, flat[0].new_full((1,), missing)])
+
+    rows = {k: joined([getattr(each, k) for each in stats], x) for k, x in METRICS.items()}
+    origins, own = joined(places, 0) - FIRST_ORIGIN, labels.reshape(-1)
     origins = torch.where((origins >= 0) & (rows["prediction"] >= 0), origins, count)
     last = origins.shape[0] - 1
     first = origins.new_full((count + 1,), last)
     first = first.scatter_reduce(0, origins, torch.arange(last + 1, device=device), "amin")
-    # A model may have put a class in place of an ignored label, and masked that loss afterwards.
-    first = torch.where(labels.reshape(-1) >= 0, first[:count], last)
+    # A model may have put another class in place of a label, as to mask that loss afterwards.
+    first = torch.where(joined(targets, 0)[first[:count]] == own, first[:count], last)
     return {name: values[first].view(labels.shape) for name, values in rows.items()}
 
 

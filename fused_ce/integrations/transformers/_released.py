@@ -28,7 +28,7 @@ class _Watch:
 
 
 def _new_fused(base: Any) -> Any:
-    return object.__new__(type(base)(base.__name__, (fused_class(base),), {"__setstate__": _load}))
+    return object.__new__(type(base.__name__, (fused_class(base),), {"__setstate__": _load}))
 
 
 def _load(model: Any, state: dict[str, Any]) -> None:

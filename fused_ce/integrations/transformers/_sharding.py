@@ -2,16 +2,13 @@
 
 import sys
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ._foreign import package_of
-
-if TYPE_CHECKING:
-    from ._head import HeadStep
 
 
 def is_fsdp_unit(module: nn.Module) -> bool:
@@ -20,9 +17,9 @@ def is_fsdp_unit(module: nn.Module) -> bool:
     return any(kind.__name__ in names for kind in type(module).__mro__)
 
 
-def is_fsdp_hook(step: "HeadStep", hook: Any) -> bool:
+def is_fsdp_hook(hook: Any) -> bool:
     module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-    return step.in_fsdp_unit and module.startswith("torch.distributed.fsdp")
+    return module.startswith("torch.distributed.fsdp")
 
 
 def register_fsdp_hook(hook: Any, operands: list[Tensor]) -> None:
@@ -41,19 +38,19 @@ def whole_shape(parameter: Tensor) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
-def gather(step: "HeadStep") -> None:
+def gather(heads: list[nn.Module]) -> None:
     """ZeRO-3 notices a parameter that is read outside its module. From then on it gathers it for
     the module that is running, in forward and in backward."""
-    for head in step.heads if step.in_zero_3 else []:
+    for head in heads:
         for module in head.modules():
             for name, _ in module.named_parameters(recurse=False):
                 getattr(module, name)
 
 
-def is_zero_3_hook(step: "HeadStep") -> bool:
+def is_zero_3_hook() -> bool:
     """Whether the caller is the identity that ZeRO-3 puts on each output, to gather the module's
     parameters in backward. The head's are gathered for the module that computes the loss."""
-    frame: Any = sys._getframe() if step.in_zero_3 else None
+    frame: Any = sys._getframe()
     while frame is not None and frame.f_globals["__name__"].startswith("fused_ce."):
         frame = frame.f_back
     return frame is not None and frame.f_globals["__name__"].startswith("deepspeed.")

@@ -2,15 +2,19 @@
 
 import dataclasses
 import threading
-from typing import Any, NamedTuple
+import weakref
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._compat import may_be_in_backward, running_node
+from ..._autograd import needs_gradient
+from ..._compat import may_be_in_backward, running_node, saved_tensor_hooks
+from ..._device import policy_for
 from ..._logits.cross_entropy import cross_entropy
 from ..._logits.token_stats import TokenStats, token_stats
+from . import _sharding
 from ._arguments import instances
 from ._warnings import NO_FORWARD, OTHER_LOSS, Reporter
 
@@ -27,7 +31,7 @@ class Settings:
     label_smoothing: float = 0.0
     z_loss: float = 0.0
     evaluation: bool = False
-    metrics: bool = False
+    metrics: bool | str = False
     chunk_size: int | None = None
     logits_dtype: torch.dtype | None = None
     low_memory: bool = False
@@ -51,7 +55,6 @@ class Fusion:
     def __init__(self, settings: Settings, model_name: str) -> None:
         self.settings, self.model_name = settings, model_name
         self.reporter = Reporter(settings.function, model_name)
-        self.has_loss = False  # some call has reached a cross-entropy against the labels
         self.used_logits_after_loss = False  # in the latest step
 
     def __call__(self, backbone: nn.Module, args: Any, output: Any) -> None:
@@ -64,13 +67,6 @@ class Fusion:
             self.reporter.watch(output, NO_FORWARD)
 
 
-class Measured(NamedTuple):
-    """The statistics of one loss, and which label each of its targets stands for."""
-
-    stats: TokenStats
-    origins: Tensor
-
-
 class Step:
     """A step that keeps the logits. Its labels, and its stand-ins if it has any, point to it."""
 
@@ -79,7 +75,9 @@ class Step:
         self.compiled, self.grad_enabled = torch.compiler.is_compiling(), torch.is_grad_enabled()
         self.reached = False  # a cross-entropy against the labels
         self.reached_other = False  # one of the head's logits against other targets
-        self.measured: list[Measured] = []
+        # For each loss: its statistics, its targets, and which label each of those stands for.
+        self.measured: list[tuple[TokenStats, Tensor, Tensor | None]] = []
+        self.trains_metrics = wants_metrics and fusion.settings.metrics == "differentiable"
         self.returned = False
 
     def is_over(self) -> bool:
@@ -97,21 +95,30 @@ class Step:
                 )
         return {**options, **settings.loss_options()}
 
-    def note_loss(self, loss: Tensor, stats: TokenStats | None, origins: Tensor | None) -> None:
+    def note_loss(
+        self, loss: Tensor, stats: TokenStats | None, target: Tensor, origins: Tensor | None
+    ) -> None:
         self.reached = True
+        # Training on the metrics alone would leave out an option.
+        is_enough = not self.fusion.settings.loss_options()
         if self.grad_enabled:
-            self.fusion.reporter.note_loss(loss)
-        if stats is not None and origins is not None:
-            self.measured.append(Measured(stats, origins))
+            self.fusion.reporter.note_loss(loss, *(stats[:2] if stats and is_enough else ()))
+        if stats is not None:
+            self.measured.append((stats, target, origins))
 
     def cross_entropy(
         self, logits: Tensor, target: Tensor, origins: Tensor | None, **options: Any
     ) -> Tensor:
         """The fused loss of computed logits against the labels."""
         # torch's loss does not need its input in backward, so a user's code is free to change it.
-        copies = self.foreign and logits.requires_grad and torch.is_grad_enabled()
-        loss = cross_entropy(logits.clone() if copies else logits, target, **self.merge(options))
-        self.note_loss(loss, self._stats(logits, target, options), origins)
+        if (
+            self.foreign
+            and needs_gradient(logits)
+            and not policy_for(logits.device).copies_on_write
+        ):
+            logits = logits.clone()
+        loss = cross_entropy(logits, target, **self.merge(options))
+        self.note_loss(loss, self._stats(logits, target, options), target, origins)
         return loss
 
     def nll_loss(
@@ -127,16 +134,67 @@ class Step:
             return self.cross_entropy(log_probs, target, origins, **options)
         del options["label_smoothing"]
         loss = F.nll_loss(log_probs, target, **options)
-        self.note_loss(loss, self._stats(log_probs, target, options), origins)
+        self.note_loss(loss, self._stats(log_probs, target, options), target, origins)
         return loss
 
     def _stats(self, logits: Tensor, target: Tensor, options: dict[str, Any]) -> TokenStats | None:
         if not self.wants_metrics or target.is_floating_point():
             return None
         dim, ignore_index = options.get("dim", min(1, logits.dim() - 1)), options["ignore_index"]
-        stats = token_stats(logits.detach(), target, dim=dim, ignore_index=ignore_index)
+        stats = token_stats(
+            logits if self.trains_metrics else logits.detach(),
+            target,
+            dim=dim,
+            ignore_index=ignore_index,
+        )
         prediction = torch.where(target == ignore_index, -1, stats.prediction)
         return TokenStats(stats.log_prob, stats.entropy, stats.logsumexp, prediction)
+
+
+class HeadStep(Step):
+    """A step that skips the logits, if it can. `holders` are the modules around and in the head."""
+
+    def __init__(self, model: Any, foreign: bool, classes: int, holders: list[nn.Module]) -> None:
+        fusion = model._fused_ce
+        super().__init__(fusion, foreign, bool(fusion.settings.metrics) or not model.training)
+        self.classes, self.saved_hooks = classes, saved_tensor_hooks()
+        self.in_fsdp_unit = any(_sharding.is_fsdp_unit(module) for module in holders)
+        self.in_zero_3 = _sharding.is_zero_3(model)
+        self.expects_use_after_loss = not self.compiled and fusion.used_logits_after_loss
+        self.is_alone = not self.compiled and not fusion.reporter.awaits_backward()
+        self.heads: list[Any] = []
+        self.compiler_cause: str | None = None  # why compiled code may not be given a stand-in
+        self.stand_ins: list[weakref.ref[Any]] = []
+        self.mode: Any = None  # while a head is running
+        self.deferred = self.fell_back = self.used_logits_after_loss = self.checkpointed = False
+
+    def fall_back(self, cause: str) -> None:
+        """Says why the logits are computed after all."""
+        if self.fell_back:
+            return
+        self.fell_back = True
+        unused = " and ".join(self.fusion.settings.head_options())
+        self.fusion.reporter.warn(
+            f"fuse_lm_head computes the logits of {self.fusion.model_name}, because {cause}. The "
+            "results are the same, but such a step holds the logits and their gradient in memory, "
+            "as with fuse_loss." + (f" It does not apply {unused}." if unused else "")
+        )
+
+    def take_first_loss(self) -> bool:
+        """Whether no other loss waits for backward. A checkpoint's replay could not tell."""
+        is_first, self.is_alone = self.is_alone and saved_tensor_hooks() is None, False
+        return is_first
+
+    def living_stand_ins(self) -> list[Any]:
+        return [logits for each in self.stand_ins if (logits := each()) is not None]
+
+    def gather(self) -> None:
+        _sharding.gather(self.heads if self.in_zero_3 else [])
+
+    def leave_mode(self) -> None:
+        if self.mode is not None:
+            self.mode.__exit__(None, None, None)
+            self.mode = None
 
 
 def thread_state() -> tuple[Fusion | None, Step | None]:

@@ -5,22 +5,16 @@ and changes in place.
 """
 
 import contextlib
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._compat import (
-    saved_tensor_hooks,
-    version_of,
-)
+from ..._compat import saved_tensor_hooks, version_of
 from ..._device import is_autocast
-from . import _sharding
 from ._arguments import replaced
 from ._form import Form
-
-if TYPE_CHECKING:
-    from ._head import HeadStep
+from ._step import HeadStep
 
 
 class Slot:
@@ -43,7 +37,7 @@ class _Entry(NamedTuple):
 class Tape:
     """The operations behind the stand-ins that come from one product, or from a sum of several."""
 
-    def __init__(self, step: "HeadStep", weight: Tensor) -> None:
+    def __init__(self, step: HeadStep, weight: Tensor) -> None:
         self.step, self.device = step, weight.device
         self.entries: list[_Entry] = []
         self.weights = [(weight, count_changes(weight))]
@@ -63,11 +57,8 @@ class Tape:
     def absorb(self, other: "Tape") -> None:
         if other is not self:
             self.entries, self.weights = self.entries + other.entries, self.weights + other.weights
-            self.has_loss, self.skipped = (
-                self.has_loss or other.has_loss,
-                self.skipped or other.skipped,
-            )
-            self.differentiated = self.differentiated or other.differentiated
+            for flag in ("has_loss", "skipped", "differentiated"):
+                setattr(self, flag, getattr(self, flag) or getattr(other, flag))
             other.entries, other.weights, other.joined = [], [], self
 
     def check_weights(self) -> None:
@@ -90,7 +81,7 @@ class Tape:
     def replay(self) -> None:
         """Computes the logits, as and where the head would have."""
         self.check_weights()
-        _sharding.gather(self.step)
+        self.step.gather()
         entries, self.entries, self.weights = self.entries, [], []
         with self._as_at_the_head():
             while entries:  # each entry is dropped in turn, and with it any logits that are done

@@ -8,6 +8,7 @@ import functools
 import inspect
 import re
 import sys
+import weakref
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ..._compat import constant_under_dynamo
 
 # torch's class by a name that is not ours to change, and an assignment to some of the logits.
 _UNTRACED = re.compile(r"nn\.CrossEntropyLoss\(|\blogits\[.*\] = ")
+_source_of = functools.cache(inspect.getsource)
 
 
 class CrossEntropyLoss(nn.CrossEntropyLoss):
@@ -28,25 +30,26 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
             self.__class__ = nn.CrossEntropyLoss  # type: ignore[assignment]
 
 
-def expose_loss(model_class: type) -> None:
-    """Gives the model's source file that subclass, under the name of torch's class."""
-    for kind in model_class.__mro__:
-        source = sys.modules.get(kind.__module__)
-        imported = getattr(source, "CrossEntropyLoss", None)
-        if kind.__module__.startswith("transformers") and imported is nn.CrossEntropyLoss:
-            vars(source)["CrossEntropyLoss"] = CrossEntropyLoss
+# The globals in which each fused model has that subclass under the name of torch's class.
+_exposed: weakref.WeakKeyDictionary[nn.Module, list[Any]] = weakref.WeakKeyDictionary()
+
+
+def expose_loss(model: nn.Module, kinds: set[type]) -> None:
+    """In the source files of these classes, and no longer in those that no fused model needs."""
+    names = {base.__module__ for kind in kinds for base in kind.__mro__}
+    earlier = _exposed.pop(model, [])
+    _exposed[model] = [sys.modules[name] for name in names if name.startswith("transformers.")]
+    needed = {source for sources in _exposed.values() for source in sources}
+    for source in {*earlier, *needed}:
+        if vars(source).get("CrossEntropyLoss") in (CrossEntropyLoss, nn.CrossEntropyLoss):
+            source.CrossEntropyLoss = CrossEntropyLoss if source in needed else nn.CrossEntropyLoss
 
 
 @constant_under_dynamo
 def escapes_tracing(model_class: type) -> bool:
     """Whether its forward does something with logits that the compiler shows to no subclass."""
     forwards = [vars(kind)["forward"] for kind in model_class.__mro__ if "forward" in vars(kind)]
-    return any(_escapes_tracing(forward) for forward in forwards)
-
-
-@functools.cache
-def _escapes_tracing(forward: Any) -> bool:
     try:
-        return _UNTRACED.search(inspect.getsource(forward)) is not None
+        return any(_UNTRACED.search(_source_of(forward)) for forward in forwards)
     except (OSError, TypeError):
         return True

@@ -24,10 +24,6 @@ OTHER_LOSS = (
     "backward does not start from the loss that it returns. Train on that loss, or call "
     "fused_ce.cross_entropy in your own"
 )
-HIDDEN_LOSS = (
-    "torch.compile hides its cross-entropy, or it has none. Compile its layers, and not the whole "
-    "model"
-)
 
 
 class Reporter:
@@ -52,11 +48,12 @@ class Reporter:
         cause = cause.format(function=self.function)
         self.warn(f"{self.function} has no effect on this training of {self.model_name}: {cause}.")
 
-    def note_loss(self, loss: Tensor) -> None:
-        """A fused loss against the labels has been computed."""
+    def note_loss(self, *results: Tensor) -> None:
+        """A fused loss against the labels has been computed. Training may start from any."""
         compiling = torch.compiler.is_compiling()
-        if not compiling and loss.requires_grad:
-            loss.register_hook(self._note_training)
+        for result in results:
+            if not compiling and result.requires_grad:
+                result.register_hook(self._note_training)
         if running_node() is None:  # or else this is a replay
             self.loss_computed, self.stepped = True, False
             self.loss_trained = compiling  # a compiled backward cannot be watched
