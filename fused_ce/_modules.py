@@ -18,6 +18,11 @@ torch.fx.wrap("cross_entropy")
 torch.fx.wrap("linear_cross_entropy")
 
 _DEFAULTS = {**(cross_entropy.__kwdefaults__ or {}), "logits_dtype": None, "low_memory": False}
+# Attributes of the module that are keywords of its function.
+_OF_THE_LINEAR_LOSS = (
+    *("reduction", "ignore_index", "label_smoothing", "chunk_size", "out_dtype", "denominator"),
+    *("logit_scale", "softcap", "z_loss", "options", "logits_dtype", "low_memory"),
+)
 
 
 def _changed(module: nn.Module) -> list[str]:
@@ -143,6 +148,7 @@ class LinearCrossEntropyLoss(_compat.WeightedLoss):
         logits_dtype: torch.dtype | None = None,
         low_memory: bool = False,
     ) -> None:
+        arguments = dict(locals())
         if weight is not None and weight.shape != (num_classes,):
             raise RuntimeError(
                 f"expected weight shape to be {(num_classes,)}, got {tuple(weight.shape)}"
@@ -159,17 +165,8 @@ class LinearCrossEntropyLoss(_compat.WeightedLoss):
         self.linear = nn.Linear(in_features, outputs, bias, device, dtype)
         self.num_classes = num_classes
         self.out_features = tuple(out_features)
-        self.ignore_index = ignore_index
-        self.label_smoothing = label_smoothing
-        self.chunk_size = chunk_size
-        self.out_dtype = out_dtype
-        self.denominator = denominator
-        self.logit_scale = logit_scale
-        self.softcap = softcap
-        self.z_loss = z_loss
-        self.options = options
-        self.logits_dtype = logits_dtype
-        self.low_memory = low_memory
+        for name in _OF_THE_LINEAR_LOSS:
+            setattr(self, name, arguments[name])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"logits_dtype": None, "low_memory": False, **state})  # older pickles
@@ -188,28 +185,9 @@ class LinearCrossEntropyLoss(_compat.WeightedLoss):
         if self.out_features:
             shape = (self.num_classes, *self.out_features)
             weight, bias = weight.unflatten(0, shape), None if bias is None else bias.view(shape)
-        return linear_cross_entropy(
-            input,
-            weight,
-            target,
-            linear_bias=bias,
-            weight=self.weight,
-            reduction=self.reduction,
-            ignore_index=self.ignore_index,
-            label_smoothing=self.label_smoothing,
-            chunk_size=self.chunk_size,
-            out_dtype=self.out_dtype,
-            denominator=self.denominator,
-            logit_scale=self.logit_scale,
-            softcap=self.softcap,
-            z_loss=self.z_loss,
-            sample_weight=sample_weight,
-            logits_dtype=self.logits_dtype,
-            return_stats=return_stats,
-            options=self.options,
-            low_memory=self.low_memory,
-            exclude=exclude,
-        )
+        keywords = {name: getattr(self, name) for name in ("weight", *_OF_THE_LINEAR_LOSS)}
+        keywords.update(sample_weight=sample_weight, return_stats=return_stats, exclude=exclude)
+        return linear_cross_entropy(input, weight, target, linear_bias=bias, **keywords)
 
     def extra_repr(self) -> str:
         names = ("num_classes", "reduction", "ignore_index", "label_smoothing", "chunk_size")

@@ -83,12 +83,8 @@ def check_sample_weight(value: object, shape: tuple[int, ...], device: torch.dev
     if not isinstance(value, Tensor) or value.is_complex():
         raise TypeError(f"sample_weight must be a tensor of real numbers, not {_kind(value)}")
     _check_per_position("sample_weight", value, shape, device)
-    check_detached(value)
-
-
-def check_detached(sample_weight: Tensor) -> None:
-    has_tangent = _compat.is_in_forward_ad() and unpack_dual(sample_weight).tangent is not None
-    if has_tangent or (sample_weight.requires_grad and torch.is_grad_enabled()):
+    has_tangent = _compat.is_in_forward_ad() and unpack_dual(value).tangent is not None
+    if has_tangent or (value.requires_grad and torch.is_grad_enabled()):
         raise ValueError(
             "sample_weight gets no gradient, so it must not require one. Pass "
             'sample_weight.detach(), or use reduction="none" and multiply the losses yourself'
@@ -227,11 +223,6 @@ def make_options(
         teacher_softcap=teacher_cap,
         temperature=temperature,
     )
-
-
-def target_from_mask(kept: Tensor) -> Tensor:
-    """A flat target that tells the kernels only which positions count, by the default index."""
-    return torch.where(kept, 0, -100).reshape(-1).contiguous()
 
 
 def flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -47,21 +47,6 @@ def cross_entropy(
     )
 
 
-def _is_usual(
-    input: Tensor, target: Tensor, tensors: tuple[Tensor | None, ...], keywords: dict[str, Any]
-) -> bool:
-    """Whether the linear loss takes the call. torch takes looser forms too."""
-    given = [tensor for tensor in tensors if tensor is not None]
-    return (
-        all(isinstance(x, Tensor) and x.layout == torch.strided for x in given)
-        and not any(is_dtensor(tensor) for tensor in given)
-        and not (input.dim() == 1 and target.shape == (1,))
-        and isinstance(keywords["ignore_index"], (int, type(None)))
-        and isinstance(keywords["label_smoothing"], (int, float))
-        and keywords["reduction"] in REDUCTIONS
-    )
-
-
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -75,22 +60,19 @@ def linear_cross_entropy(
     options: Any = None,
 ) -> Tensor:
     """`torch.nn.functional.linear_cross_entropy`, while `fused_ce.patch_torch` is in force."""
-    keywords: dict[str, Any] = {
-        "linear_bias": linear_bias,
-        "weight": weight,
-        "reduction": reduction,
-        "ignore_index": ignore_index,
-        "label_smoothing": label_smoothing,
-        "options": options,
-    }
-    tensors = (input, linear_weight, target, linear_bias, weight)
+    arguments, tensors = dict(locals()), (input, linear_weight, target, linear_bias, weight)
     if overriding := _overriding(*tensors):
-        return handle_torch_function(
-            _stock_linear, overriding, input, linear_weight, target, **keywords
-        )
-    if not _is_usual(input, target, tensors, keywords):
-        return _stock_linear(input, linear_weight, target, **keywords)
-    return fused_linear_cross_entropy(input, linear_weight, target, **keywords)
+        keywords = dict(list(arguments.items())[3:])
+        return handle_torch_function(_stock_linear, overriding, *tensors[:3], **keywords)
+    is_usual = (  # torch takes looser forms too
+        all(x is None or (isinstance(x, Tensor) and not is_dtensor(x)) for x in tensors)
+        and all(x is None or x.layout == torch.strided for x in tensors)
+        and not (input.dim() == 1 and target.shape == (1,))
+        and isinstance(ignore_index, (int, type(None)))
+        and isinstance(label_smoothing, (int, float))
+        and reduction in REDUCTIONS
+    )
+    return (fused_linear_cross_entropy if is_usual else _stock_linear)(**arguments)
 
 
 scripted_as(cross_entropy, stock_cross_entropy)

@@ -56,14 +56,13 @@ def logits_case(
     note: str = "",
     second: Callable[[Tensor], Tensor] | None = None,
     dim: int = 1,
-    memory_format: torch.memory_format = torch.contiguous_format,
+    layout: Callable[[Tensor], Tensor] = Tensor.contiguous,
 ) -> Case:
     """`second` makes the second input from random logits; by default it holds class indices."""
     shape, device = machine.fit(*shape), machine.device
 
     def make_inputs() -> Inputs:
-        x = torch.empty(shape, dtype=dtype, device=device, memory_format=memory_format)
-        x.normal_(0, 3)
+        x = layout(torch.empty(shape, dtype=dtype, device=device)).normal_(0, 3)
         indices = torch.randint(shape[dim], x.select(dim, 0).shape, device=device)
         return x.requires_grad_(), second(3 * torch.randn_like(x)) if second else indices
 
@@ -104,7 +103,8 @@ def layouts(machine: Machine) -> Iterator[Case]:
     if machine.gpu:
         yield case(images, BF16, note="contiguous")
     yield case(images, FP32, note="contiguous")
-    yield case(images, FP32, note="channels last", memory_format=torch.channels_last)
+    last = functools.partial(Tensor.contiguous, memory_format=torch.channels_last)
+    yield case(images, FP32, note="channels last", layout=last)
     soft = (65536 if machine.gpu else 1024, 1000)
     yield case(soft, FP32, note="soft targets", second=lambda z: z.softmax(1))
 

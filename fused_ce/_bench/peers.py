@@ -4,6 +4,8 @@ import contextlib
 import functools
 import importlib
 import inspect
+import pkgutil
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,54 +19,38 @@ from .measure import Contender, Loss
 _TRL_CHUNK_CLASSES = 32768  # what its trainers pass
 
 
-def _liger() -> Loss:
-    from liger_kernel.transformers.cross_entropy import LigerCrossEntropyLoss
-
-    return LigerCrossEntropyLoss()
-
-
-def _quack() -> Loss:
-    from quack.cross_entropy import cross_entropy
-
-    return functools.partial(cross_entropy, reduction="mean")
-
-
-def _flash_attn() -> Loss:
-    from flash_attn.losses.cross_entropy import CrossEntropyLoss
-
-    return CrossEntropyLoss()
+def _module(name: str) -> Callable[[], Loss]:
+    return lambda: pkgutil.resolve_name(name)()
 
 
 def for_logits(machine: Machine) -> Contenders:
-    if not machine.gpu:
-        return {}
-    liger = Contender(_liger, overwrites=True)
-    return {"liger": liger, "quack": Contender(_quack), "flash-attn": Contender(_flash_attn)}
+    def quack() -> Loss:
+        function = pkgutil.resolve_name("quack.cross_entropy:cross_entropy")
+        return functools.partial(function, reduction="mean")
+
+    liger = _module("liger_kernel.transformers.cross_entropy:LigerCrossEntropyLoss")
+    flash = _module("flash_attn.losses.cross_entropy:CrossEntropyLoss")
+    peers = {"liger": Contender(liger, overwrites=True), "quack": Contender(quack)}
+    return peers | {"flash-attn": Contender(flash)} if machine.gpu else {}
 
 
 def _liger_linear() -> Loss:
-    from liger_kernel.transformers.fused_linear_cross_entropy import (
-        LigerFusedLinearCrossEntropyLoss,
-    )
-
-    loss = LigerFusedLinearCrossEntropyLoss()
+    loss = _module("liger_kernel.transformers:LigerFusedLinearCrossEntropyLoss")()
     return lambda hidden, weight, target: loss(weight, hidden, target)
 
 
 def _liger_in_one_chunk() -> Loss:
     """By default its Triton form cuts the rows into classes / features chunks, which is slow."""
-    from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
-
-    parameters = inspect.signature(LigerFusedLinearCrossEntropyFunction.forward).parameters
+    module = importlib.import_module("liger_kernel.ops.fused_linear_cross_entropy")
+    function = module.LigerFusedLinearCrossEntropyFunction
+    parameters = inspect.signature(function.forward).parameters
     if "chunk_mem_const" not in parameters:
         raise ImportError("this Liger has no chunk_mem_const")
     options = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
 
     def loss(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
         given = options | {"chunk_mem_const": len(weight)}
-        return LigerFusedLinearCrossEntropyFunction.apply(hidden, weight, target, *given.values())[
-            0
-        ]
+        return function.apply(hidden, weight, target, *given.values())[0]
 
     return loss
 
@@ -78,12 +64,6 @@ def _liger_in(language: str) -> Loss:
             raise ImportError("Liger's CuTe DSL loss needs sm_90 or sm_100")
         return importlib.import_module(f"{name}_sm90").liger_fused_linear_cross_entropy_sm90
     return lambda *inputs: module.LigerFusedLinearCrossEntropyFunction.apply(*inputs)[0]
-
-
-def _cut_cross_entropy() -> Loss:
-    from cut_cross_entropy import linear_cross_entropy
-
-    return linear_cross_entropy
 
 
 def with_torchs_options(api: Any) -> Loss:
@@ -103,7 +83,9 @@ def for_linear(machine: Machine) -> Contenders:
         "liger one chunk": Contender(_liger_in_one_chunk),
         "liger cutedsl": Contender(functools.partial(_liger_in, "cutedsl")),
         "liger cutile": Contender(functools.partial(_liger_in, "cutile")),
-        "cut-cross-entropy": Contender(_cut_cross_entropy),
+        "cut-cross-entropy": Contender(
+            lambda: __import__("cut_cross_entropy").linear_cross_entropy
+        ),
     }
     return torch_chunked() | (on_gpu if machine.gpu else {})
 

@@ -6,25 +6,14 @@ import importlib.metadata
 import platform
 
 import torch
-import torch.nn.functional as F
 
-from .. import __version__, cross_entropy, use_backend
+from .. import __version__, use_backend
 from .._kernels import native
 from .backends import Backend, gpus, known_name, select
-
-
-def parity_error(backend: str, device: torch.device) -> float:
-    """The larger relative error of the loss and the gradient, against torch in float64."""
-    generator = torch.Generator().manual_seed(0)
-    exact = (3 * torch.randn(16, 1003, generator=generator)).double().requires_grad_()
-    target = torch.randint(1003, (16,), generator=generator)
-    logits = exact.detach().to(device, torch.float32).requires_grad_()
-    with use_backend(backend):
-        loss = cross_entropy(logits, target.to(device), label_smoothing=0.1)
-    expected = F.cross_entropy(exact, target, label_smoothing=0.1)
-    found = (loss, *torch.autograd.grad(loss, logits))
-    pairs = zip(found, (expected, *torch.autograd.grad(expected, exact)), strict=True)
-    return torch.stack([(a.cpu() - b).norm() / b.norm() for a, b in pairs]).max().item()
+from .check.cases import Case
+from .check.compare import mismatch
+from .check.inputs import Layout
+from .check.losses import PLAIN
 
 
 def report(backend: Backend) -> bool:
@@ -33,14 +22,15 @@ def report(backend: Backend) -> bool:
     if cause := backend.why_missing():
         print(f"{name:7} missing on {device}: {cause}")
         return True
-    error = parity_error(name, device)
-    verdict = "ok" if error < 1e-5 else "WRONG"
-    print(f"{name:7} {verdict} on {backend.place()} (relative error {error:.0e} against float64)")
+    with use_backend(name):
+        error = mismatch(Case(PLAIN, Layout("odd rows", (16, 1003)), "float32"), device)
+    verdict = f"WRONG on {backend.place()}: {error}" if error else f"ok on {backend.place()}"
+    print(f"{name:7} {verdict}")
     if loaded := backend.launch_tables():
         advice = loaded.refusal or "`fused-ce tune` measures one for this GPU."
         table = f"tuned, from {loaded.source}" if loaded.source else f"built in. {advice}"
         print(f"{'':7} launch table: {table}")
-    return error < 1e-5
+    return error is None
 
 
 def report_without_gpu() -> None:

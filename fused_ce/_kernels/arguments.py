@@ -105,32 +105,6 @@ def statistics_rows(task: int) -> int:
     return 6 if task == DIVERGENCE else 4
 
 
-def allocate_results(
-    like: Tensor,
-    positions: int,
-    task: int,
-    reduction: str,
-    denominator: Tensor | None,
-    code: int = 0,
-) -> Results:
-    def empty(*shape: int) -> Tensor:
-        return like.new_empty(shape, dtype=statistics_dtype(like.dtype))
-
-    def value(*shape: int) -> Tensor:
-        return like.new_empty(shape, dtype=KERNEL_DTYPES[code]) if code else empty(*shape)
-
-    if task == TOKEN_STATS:
-        prediction = like.new_empty(positions, dtype=torch.int64)
-        return Results(
-            value(3, positions), empty(statistics_rows(task), positions), prediction=prediction
-        )
-    return Results(
-        value(positions) if reduction == "none" else value(),
-        empty(statistics_rows(task), positions),
-        empty() if reduction == "mean" and denominator is None else None,
-    )
-
-
 def real_classes(options: Options, width: int) -> int:
     """How many of this many columns, from the class offset on, are not padding."""
     if not options.total_classes:

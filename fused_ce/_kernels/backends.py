@@ -5,41 +5,33 @@ import importlib
 import math
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 
 from . import blocks, native
-from .schemas import Kernels, Operators, define_operators
+from .schemas import Operators, define_operators
 
 
 class Backend(NamedTuple):
     name: str
     operators: Operators
     probe: Callable[[torch.device], str | None]  # None if it can run, else the cause and the cure
-    preferred_on: tuple[str, ...]  # the types of device that try it, in the order of BACKENDS
+    preferred_on: tuple[str, ...] = ()  # the types of device that try it, in the order of BACKENDS
     # Smaller logits stay in cache, where two-pass mode would only add its fixed cost.
-    least_two_pass_bytes: float
-    has_kernels: bool
+    least_two_pass_bytes: float = 0
+    has_kernels: bool = True
 
 
 BACKENDS: dict[str, Backend] = {}
 
 
 def register(
-    name: str,
-    probe: Callable[[torch.device], str | None],
-    *,
-    load: Callable[[], Kernels] | None = None,
-    preferred_on: tuple[str, ...] = (),
-    least_two_pass_bytes: float = 0,
-    has_kernels: bool = True,
+    name: str, *fields: Any, load: Callable[[], ModuleType] | None = None, **more: Any
 ) -> None:
     """Without `load` it is native. One that no device prefers runs only when it is forced."""
-    operators = define_operators(name, load)
-    BACKENDS[name] = Backend(
-        name, operators, probe, preferred_on, least_two_pass_bytes, has_kernels
-    )
+    BACKENDS[name] = Backend(name, define_operators(name, load), *fields, **more)
 
 
 def _not_for(device: torch.device) -> str:
@@ -73,20 +65,7 @@ def _probe_triton(device: torch.device) -> str | None:
     return None
 
 
-register("cpu", _probe_cpu, preferred_on=("cpu",), least_two_pass_bytes=4 << 20)
-register(
-    "cuda",
-    _probe_cuda,
-    preferred_on=() if torch.version.hip else ("cuda",),
-    least_two_pass_bytes=32 << 20,
-)
-register(
-    "triton", _probe_triton, load=_triton, preferred_on=("cuda",), least_two_pass_bytes=32 << 20
-)
-register(
-    "torch",
-    lambda device: None,
-    load=lambda: blocks,
-    least_two_pass_bytes=math.inf,
-    has_kernels=False,
-)
+register("cpu", _probe_cpu, ("cpu",), least_two_pass_bytes=4 << 20)
+register("cuda", _probe_cuda, () if torch.version.hip else ("cuda",), least_two_pass_bytes=32 << 20)
+register("triton", _probe_triton, ("cuda",), least_two_pass_bytes=32 << 20, load=_triton)
+register("torch", lambda device: None, (), math.inf, has_kernels=False, load=lambda: blocks)

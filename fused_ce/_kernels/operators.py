@@ -58,11 +58,9 @@ def two_pass(
         given = guess.to(device, wanted).reshape(()), 0.0
     else:  # a copy to the device would be a launch
         given = None, float(guess)
-    operator, how = (
-        BACKENDS[backend].operators.two_pass,
-        (REDUCTIONS.index(reduction), dtype_code(dtype)),
-    )
-    value, stats, divisor, gradient, saved_guess = operator(options, *inputs, *how, *given)
+    operator, code = BACKENDS[backend].operators.two_pass, REDUCTIONS.index(reduction)
+    found = operator(options, *inputs, code, dtype_code(dtype), *given)
+    value, stats, divisor, gradient, saved_guess = found
     return Results(value, stats, divisor, gradient=gradient), saved_guess
 
 

@@ -5,19 +5,23 @@ csrc/binding.h implements them for the native backends, and `_InPython` for the 
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .arguments import (
+    KERNEL_DTYPES,
     REDUCTIONS,
+    TOKEN_STATS,
     Inputs,
     Options,
     Results,
     Upstream,
-    allocate_results,
     header_length,
+    statistics_dtype,
+    statistics_rows,
 )
 from .library import Operator
 
@@ -65,33 +69,28 @@ class Operators(NamedTuple):
     merge: Operator
 
 
-class Kernels(Protocol):
-    """A backend in Python. It fills in results that are allocated for it."""
-
-    def forward(
-        self, inputs: Inputs, options: Options, out: Results, upstream: Upstream | None
-    ) -> None: ...
-
-    def backward(
-        self, inputs: Inputs, options: Options, stats: Tensor, upstream: Upstream, gradient: Tensor
-    ) -> None: ...
-
-    def pack(self, stats: Tensor, target: Tensor, header: list[int], message: Tensor) -> None: ...
-
-    def merge(self, inputs: Inputs, options: Options, out: Results) -> None:
-        """`inputs.logits` holds the messages."""
-
-
-def _allocate(inputs: Inputs, options: Options, reduction: str, dtype: int = 0) -> Results:
-    logits, denominator = inputs.logits, inputs.denominator
-    positions = math.prod(logits.shape[:-1])
-    return allocate_results(logits, positions, options.task, reduction, denominator, dtype)
+def _allocate(inputs: Inputs, options: Options, reduction: str, code: int = 0) -> Results:
+    """For a merge, the logits are the ranks' messages, and only the target has the positions."""
+    logits, target, is_token = inputs.logits, inputs.target, options.task == TOKEN_STATS
+    positions = math.prod(logits.shape[:-1]) if target is None else target.numel()
+    wide, counts = (
+        statistics_dtype(logits.dtype),
+        reduction == "mean" and inputs.denominator is None,
+    )
+    shape = (3, positions) if is_token else (positions,) if reduction == "none" else ()
+    return Results(
+        value=logits.new_empty(shape, dtype=KERNEL_DTYPES[code] if code else wide),
+        stats=logits.new_empty((statistics_rows(options.task), positions), dtype=wide),
+        mean_divisor=logits.new_empty((), dtype=wide) if counts else None,
+        prediction=logits.new_empty(positions, dtype=torch.int64) if is_token else None,
+    )
 
 
 class _InPython:
-    """The operators of a backend in Python. With no backend, their fakes, which only allocate."""
+    """The operators of a backend in Python: a module like blocks.py, which fills in the results
+    that are allocated here. With no backend, their fakes, which only allocate."""
 
-    def __init__(self, load: Callable[[], Kernels] | None) -> None:
+    def __init__(self, load: Callable[[], ModuleType] | None) -> None:
         self.load = load
 
     def _run_forward(self, inputs: Inputs, options: Options, out: Results, *rest: Any) -> None:
@@ -140,19 +139,10 @@ class _InPython:
             self.load().pack(stats, target, header, message)
         return message
 
-    def merge(
-        self,
-        options: Options,
-        messages: Tensor,
-        target: Tensor,
-        weight: Tensor | None,
-        sample_weight: Tensor | None,
-        denominator: Tensor | None,
-        reduction: int,
-    ) -> tuple[Tensor | None, ...]:
+    def merge(self, options: Options, messages: Tensor, target: Tensor, *arguments: Any) -> Any:
+        weight, sample_weight, denominator, reduction = arguments
         inputs = Inputs(messages, target, None, weight, sample_weight, denominator)
-        positions, how = target.numel(), REDUCTIONS[reduction]
-        out = allocate_results(messages, positions, options.task, how, denominator)
+        out = _allocate(inputs, options, REDUCTIONS[reduction])
         if self.load:
             self.load().merge(inputs, options, out)
         return out.value, out.stats, out.mean_divisor
@@ -161,7 +151,7 @@ class _InPython:
 FAKES = _InPython(None)
 
 
-def define_operators(backend: str, load: Callable[[], Kernels] | None) -> Operators:
+def define_operators(backend: str, load: Callable[[], ModuleType] | None) -> Operators:
     """`load` gives a backend in Python. A native library registers its own kernels."""
     defined = {
         name: Operator(

@@ -102,12 +102,6 @@ def load(backend: str, device: torch.device) -> Loaded:
             set_table(backend, device, dtype, [])
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).split("\n")[0]
         refusal = f"{file} is ignored ({cause}). Delete it, or run `fused-ce tune`."
-        _warn_once(f"fused_ce is using its built-in launch table. {refusal}")
+        warnings.warn(f"fused_ce is using its built-in launch table. {refusal}", stacklevel=1)
         return Loaded(built_in, refusal=refusal)
     return Loaded(tables, source=file)
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    """GPUs of one model share a file."""
-    warnings.warn(message, stacklevel=2)

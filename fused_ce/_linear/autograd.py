@@ -119,17 +119,11 @@ def _from_token_stats(
 
 def flattened(call: Call, options: Options) -> Call:
     count = math.prod(call.hidden.shape[:-1])
-    tensors = {name: getattr(call, name) for name in _BY_POSITION}
-    changed = {
-        name: x.reshape(count, x.shape[-1])
-        for name, x in tensors.items()
-        if x is not None and x.dim() != 2
-    }
+    given = {name: x for name, x in _tensors(call).items() if name in _BY_POSITION and x.dim() != 2}
+    changed = {name: x.reshape(count, x.shape[-1]) for name, x in given.items()}
     if (target := call.target) is not None:
-        ids = flat(target, torch.int64)
-        changed["target"] = (
-            ids.view(count, target.shape[-1]) if options.task == TOKEN_STATS else ids
-        )
+        shape = (count, target.shape[-1]) if options.task == TOKEN_STATS else (count,)
+        changed["target"] = flat(target, torch.int64).view(shape)
     return replace(call, **changed)
 
 
@@ -233,9 +227,7 @@ class _LinearLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> Any:
         upstream = Upstream(*[None] * (ctx.options.task == TOKEN_STATS), *given[: ctx.trained])
-        if ctx.around_backward is None:
-            return *_backward(ctx, upstream), *[None] * 5
-        with ctx.around_backward():
+        with (ctx.around_backward or contextlib.nullcontext)():
             return *_backward(ctx, upstream), *[None] * 5
 
 
@@ -270,11 +262,9 @@ def _backward(ctx: Any, upstream: Upstream) -> Gradients:
         kept, ctx.is_spent = Kept(*[x if x is None else x.data for x in kept]), True
 
     if call.keeps == "sums" and is_loss and any([x is not None for x in kept[3:]]):
-        factor = (
-            given[0].to(dloss.dtype).where(call.row_weight.any(), 0)
-            if call.is_reduced
-            else dloss[:, None]
-        )
+        factor = dloss[:, None]
+        if call.is_reduced:
+            factor = given[0].to(dloss.dtype).where(call.row_weight.any(), 0)
         pairs = zip(kept[3:], gradient_dtypes(call), strict=True)
         found = Gradients(*[scaled(total, factor, dtype) for total, dtype in pairs])
     else:

@@ -3,6 +3,7 @@
 import itertools
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._device import in_huge_pages, policy_for
@@ -27,15 +28,9 @@ from .tiles import Pass, length
 
 def allocate_gradients(call: Call, dtypes: tuple[torch.dtype, ...]) -> Gradients:
     needs = (call.needs_dhidden, call.needs_dweight, call.needs_dbias)
-    kinds = zip(
-        needs, (call.hidden.shape, call.weight.shape, call.weight.shape[:1]), dtypes, strict=True
-    )
-    return Gradients(
-        *[
-            call.hidden.new_empty(shape, dtype=dtype) if need else None
-            for need, shape, dtype in kinds
-        ]
-    )
+    shapes = (call.hidden.shape, call.weight.shape, call.weight.shape[:1])
+    kinds, empty = zip(needs, shapes, dtypes, strict=True), call.hidden.new_empty
+    return Gradients(*[empty(shape, dtype=dtype) if need else None for need, shape, dtype in kinds])
 
 
 def run_backward(call: Call, options: Options, kept: Kept, upstream: Upstream) -> Gradients:
@@ -70,14 +65,10 @@ def run_backward(call: Call, options: Options, kept: Kept, upstream: Upstream) -
     # What more than one tile adds to is summed in float32. Sums does that for a span of classes.
     dtypes, wide = gradient_dtypes(call), statistics_dtype(call.dtype)
     is_one_span = len(grid.classes) == 1
-    summed = (
-        dtypes[0] if is_one_span else wide,
-        wide if is_one_span and len(grid.rows) > 1 else dtypes[1],
-        wide,
-    )
-    out = allocate_gradients(
-        call._replace(needs_dweight=call.needs_dweight and not is_overlaid), summed
-    )
+    of_hidden = dtypes[0] if is_one_span else wide
+    of_weight = wide if is_one_span and len(grid.rows) > 1 else dtypes[1]
+    fresh = call._replace(needs_dweight=call.needs_dweight and not is_overlaid)
+    out = allocate_gradients(fresh, (of_hidden, of_weight, wide))
     if out.dweight is not None:
         in_huge_pages(out.dweight)
     sums = Sums(call, rows, grid, unit, out._replace(dweight=kept.dweight) if is_overlaid else out)
@@ -139,15 +130,12 @@ def _frozen_token_gradient(
     inside = columns.clamp(0, min(len(weight), classes) - 1)
     values = found.at_targets.where(inside == columns, 0)
     if target.shape[1] == 1:
-        return scaled(
-            gradient.addcmul_(weight.index_select(0, inside.view(-1)), values), None, dtype
-        )
-    repeats = targets.sum_over_repeats((inside == columns).to(values.dtype), target, classes)
-    values = values / repeats.clamp(min=1)
-    # Scaled to at most 1, which a float16 weight's dtype can hold.
-    size = values.abs().sum(1, keepdim=True).clamp(min=torch.finfo(values.dtype).tiny)
-    shares = (values / size).to(weight.dtype)
-    summed = torch.nn.functional.embedding_bag(
-        inside, weight, mode="sum", per_sample_weights=shares
-    )
-    return scaled(gradient.addcmul_(summed, size), None, dtype)
+        rows, factor = weight.index_select(0, inside.view(-1)), values
+    else:
+        repeats = targets.sum_over_repeats((inside == columns).to(values.dtype), target, classes)
+        values = values / repeats.clamp(min=1)
+        # Scaled to at most 1, which a float16 weight's dtype can hold.
+        factor = values.abs().sum(1, keepdim=True).clamp(min=torch.finfo(values.dtype).tiny)
+        shares = (values / factor).to(weight.dtype)
+        rows = F.embedding_bag(inside, weight, mode="sum", per_sample_weights=shares)
+    return scaled(gradient.addcmul_(rows, factor), None, dtype)

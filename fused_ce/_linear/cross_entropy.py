@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._compat import replace, resolved_options, same_shape
 from .._device import is_autocast
-from .._kernels.arguments import REDUCTIONS
+from .._kernels.arguments import CROSS_ENTROPY, REDUCTIONS
 from .._logits.stats_type import TokenStats
 from .._options import (
     check_class_weight,
@@ -17,7 +17,6 @@ from .._options import (
     check_reduction,
     check_sample_weight,
     loss_dtype,
-    make_options,
     on_device,
 )
 from .._parallel import exchange
@@ -75,17 +74,6 @@ def linear_cross_entropy(
 ) -> tuple[Tensor, TokenStats]: ...
 
 
-@overload
-def linear_cross_entropy(
-    input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    *,
-    return_stats: bool,
-    **keywords: "Unpack[Keywords]",
-) -> Tensor | tuple[Tensor, TokenStats]: ...
-
-
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -134,12 +122,8 @@ def of_head(
     weight: Tensor | None = None,
     reduction: str = "mean",
     ignore_index: int | None = None,
-    label_smoothing: float = 0.0,
     out_dtype: torch.dtype | None = None,
     denominator: float | Tensor | None = None,
-    logit_scale: float = 1.0,
-    softcap: float | None = None,
-    z_loss: float = 0.0,
     options: object = None,
     sample_weight: Tensor | None = None,
     return_stats: bool = False,
@@ -151,14 +135,8 @@ def of_head(
     **head: Any,
 ) -> Any:
     with exchange.failing_together(shard, input):
-        numbers = make_options(
-            ignore_index=-100 if ignore_index is None else ignore_index,
-            label_smoothing=label_smoothing,
-            logit_scale=logit_scale,
-            softcap=softcap,
-            z_loss=z_loss,
-        )
-        call, numbers = checked_call(input, linear_weight, numbers, shard, **head)
+        head["ignore_index"] = -100 if ignore_index is None else ignore_index
+        call, numbers = checked_call(input, linear_weight, CROSS_ENTROPY, shard, **head)
         check_reduction(reduction, denominator, out_dtype)
         check_flag("return_stats", return_stats)
         if shard is not None:
@@ -172,10 +150,8 @@ def of_head(
         )
         if shard is None and is_soft:
             _check_probabilities(target, input, ignore_index, return_stats, exclude)
-            call, dtype = (
-                replace(call, probabilities=target),
-                torch.promote_types(dtype, target.dtype),
-            )
+            call = replace(call, probabilities=target)
+            dtype = torch.promote_types(dtype, target.dtype)
             dtype = dtype if weight is None else torch.promote_types(dtype, weight.dtype)
             check_class_weight(None if weight is None else weight.detach(), classes, input.device)
         else:

@@ -1,20 +1,15 @@
 """The divergence between two linear heads, without holding either's logits."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
 from .._compat import replace, same_shape
 from .._kernels.arguments import DIVERGENCE, statistics_dtype
-from .._options import (
-    check_index_target,
-    check_mask,
-    check_number,
-    check_reduction,
-    make_options,
-    on_device,
-)
+from .._options import check_index_target, check_mask, check_number, check_reduction, on_device
 from .autograd import run
-from .call import Reduction
+from .call import Call, Reduction
 from .head import (
     TEACHER,
     check_head,
@@ -22,6 +17,11 @@ from .head import (
     check_matrix,
     check_vocab_size,
     checked_call,
+)
+
+_OF_THE_HEADS = (
+    *("linear_bias", "logits_dtype", "chunk_size", "vocab_size", "temperature", "beta"),
+    *("logit_scale", "softcap", "target_logit_scale", "target_softcap"),
 )
 
 
@@ -58,33 +58,15 @@ def linear_kl_div(
     the student's cross-entropy, which takes no temperature. A label of -100 masks its position.
     Rows of either weight from `vocab_size` on are padding.
     """
-    options = make_options(
-        DIVERGENCE,
-        temperature=temperature,
-        beta=beta,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        target_logit_scale=target_logit_scale,
-        target_softcap=target_softcap,
-    )
-    call, options = checked_call(
-        input,
-        linear_weight,
-        options,
-        linear_bias=linear_bias,
-        logits_dtype=logits_dtype,
-        chunk_size=chunk_size,
-        vocab_size=vocab_size,
-    )
+    keywords = dict(locals())
+    head = {name: keywords[name] for name in _OF_THE_HEADS}
+    call, options = checked_call(input, linear_weight, DIVERGENCE, **head)
     teacher_dtype = check_head(target_input, target_weight, target_bias, TEACHER)
     check_logits_dtype(teacher_dtype, logits_dtype)
-    _check_pair(input, linear_weight, target_input, target_weight, vocab_size)
+    _check_pair(call, target_input, target_weight, vocab_size)
     check_reduction(reduction, denominator)
     check_mask(mask, input.shape[:-1], input.device)
-    shares = [
-        check_number("kl_weight", kl_weight, True),
-        check_number("ce_weight", ce_weight, True),
-    ]
+    shares = [check_number(name, keywords[name], True) for name in ("kl_weight", "ce_weight")]
     target = mix = None
     if labels is not None:
         check_index_target(labels, input.shape[:-1], input.device, name="labels")
@@ -104,20 +86,14 @@ def linear_kl_div(
         teacher_bias=None if target_bias is None else target_bias.detach(),
         teacher_dtype=teacher_dtype,
     )
-    loss = run(
-        call, options, Reduction(reduction, statistics_dtype(call.dtype), None, denominator)
-    ).loss
-    assert loss is not None
-    return loss
+    reducing = Reduction(reduction, statistics_dtype(call.dtype), None, denominator)
+    return cast(Tensor, run(call, options, reducing).loss)
 
 
 def _check_pair(
-    input: Tensor,
-    weight: Tensor,
-    target_input: Tensor,
-    target_weight: Tensor,
-    vocab_size: int | None,
+    call: Call, target_input: Tensor, target_weight: Tensor, vocab_size: int | None
 ) -> None:
+    input, weight = call.hidden, call.weight
     check_matrix("linear_weight", weight)
     check_matrix("target_weight", target_weight)
     if (

@@ -92,7 +92,7 @@ def multiply(
     bfloat16 operands may be rounded to bfloat16 on its way to a float32 `out`.
     """
     if a.dtype != b.dtype:
-        return _multiply_widened(a, b, out, scratch, start, alpha)
+        return _multiply_in_tiles(a, b, out, scratch, start, alpha)
     native, is_number = is_native(a.device, a.dtype), not isinstance(alpha, Tensor)
     if is_number and out.dtype == a.dtype:
         if native or (len(a) <= _FEW_ROWS and a.stride(1) == b.stride(0) == 1):
@@ -105,7 +105,7 @@ def multiply(
         if mixed or a.dtype.itemsize > 2 or (may_round and a.dtype == torch.bfloat16):
             dtype = torch.float32 if mixed else a.dtype
             return _multiply_in_tiles(a, b, out, scratch, start, alpha, dtype)
-    return _multiply_widened(a, b, out, scratch, start, alpha)
+    return _multiply_in_tiles(a, b, out, scratch, start, alpha)
 
 
 def _one_gemm(a: Tensor, b: Tensor, out: Tensor, start: Tensor | None, alpha: float) -> None:
@@ -125,27 +125,11 @@ def _one_gemm(a: Tensor, b: Tensor, out: Tensor, start: Tensor | None, alpha: fl
 
 
 def _tile_elements(scratch: int, device: torch.device) -> int:
-    return min(scratch // 4, max(_TILE_ELEMENTS, policy_for(device).block_elements))
+    return min(max(scratch // 4, 4096), max(_TILE_ELEMENTS, policy_for(device).block_elements))
 
 
 def _halved(size: int) -> int:
     return -(-size // 128) * 64 if size > 64 else -(-size // 2)
-
-
-def _store(
-    product: Tensor,
-    out: Tensor,
-    at: tuple[slice, slice],
-    start: Tensor | None,
-    alpha: float | Tensor,
-) -> None:
-    if isinstance(alpha, Tensor) or alpha != 1:
-        alpha = alpha[at[0]] if isinstance(alpha, Tensor) and alpha.dim() else alpha
-        product = product.to(torch.promote_types(product.dtype, torch.float32)).mul_(alpha)
-    if start is out:
-        out[at].add_(product)
-    else:
-        out[at].copy_(product if start is None else product.add_(start[at[1]]))
 
 
 def _multiply_in_tiles(
@@ -155,32 +139,29 @@ def _multiply_in_tiles(
     scratch: int,
     start: Tensor | None,
     alpha: float | Tensor,
-    dtype: torch.dtype,
+    dtype: torch.dtype | None = None,
 ) -> None:
-    """For a GEMM that gives its product in `dtype`, and cannot finish it."""
-    m, n = out.shape
-    while 2 * m * n > _tile_elements(scratch, a.device):  # a CPU widens what it adds
-        m, n = (_halved(m), n) if m >= n else (m, _halved(n))
-    for rows, columns in itertools.product(spans(len(out), m), spans(out.shape[1], n)):
-        product = torch.empty_like(out[rows, columns], dtype=dtype)
-        _one_gemm(a[rows], b[:, columns], product, None, 1.0)
-        _store(product, out, (rows, columns), start, alpha)
-
-
-def _multiply_widened(
-    a: Tensor, b: Tensor, out: Tensor, scratch: int, start: Tensor | None, alpha: float | Tensor
-) -> None:
-    """In float32 tiles that are near to cubes, which have the most work for what is widened."""
+    """For a GEMM that gives its product in `dtype`, and cannot finish it. With none, the operands
+    are widened, in tiles that are near to cubes: those have the most work for what is copied."""
     m, n, k = whole = [len(a), b.shape[1], len(b)]
-    while m * k + k * n + m * n > _tile_elements(scratch, a.device):
-        if m >= max(n, k):
-            m = _halved(m)
+    # A CPU widens a 16-bit product to add it.
+    while (2 * m * n if dtype else m * k + k * n + m * n) > _tile_elements(scratch, a.device):
+        if not dtype and k > max(m, n):
+            k = _halved(k)
         else:
-            n, k = (_halved(n), k) if n >= k else (n, _halved(k))
-    row_spans, column_spans, (first, *rest) = map(spans, whole, (m, n, k))
+            m, n = (_halved(m), n) if m >= n else (m, _halved(n))
+    row_spans, column_spans, inner_spans = map(spans, whole, (m, n, k))
     for rows, columns in itertools.product(row_spans, column_spans):
-        product = torch.mm(a[rows, first].float(), b[first, columns].float())
-        for inner in rest:
-            product.addmm_(a[rows, inner].float(), b[inner, columns].float())
-        _store(product, out, (rows, columns), start, alpha)
-        del product  # before the next one is made
+        product = torch.empty_like(out[rows, columns], dtype=dtype or torch.float32)
+        for inner in inner_spans:
+            left, right = (x if dtype else x.float() for x in (a[rows, inner], b[inner, columns]))
+            _one_gemm(left, right, product, product if inner.start else None, 1.0)
+            del left, right  # before the next are made
+        if isinstance(alpha, Tensor) or alpha != 1:
+            factor = alpha[rows] if isinstance(alpha, Tensor) and alpha.dim() else alpha
+            product = product.to(torch.promote_types(product.dtype, torch.float32)).mul_(factor)
+        if start is out:
+            out[rows, columns].add_(product)
+        else:
+            out[rows, columns] = product if start is None else product.add_(start[columns])
+        del product

@@ -1,5 +1,7 @@
 """Checks what the losses from hidden states have in common, and starts their `Call`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,14 @@ from .._compat import replace
 from .._device import product_dtype
 from .._kernels.arguments import TOKEN_STATS, Options
 from .._kernels.choice import choose_for
-from .._options import check_dtype, check_flag, check_index_target, check_integer, check_logits
+from .._options import (
+    check_dtype,
+    check_flag,
+    check_index_target,
+    check_integer,
+    check_logits,
+    make_options,
+)
 from .._parallel import exchange
 from .._parallel.dtensor import is_dtensor
 from .call import Call
@@ -90,7 +99,7 @@ def check_vocab_size(vocab_size: int, name: str, weight: Tensor) -> None:
 def checked_call(
     input: Tensor,
     linear_weight: Tensor,
-    options: Options,
+    task: int,
     shard: exchange.Shard | None = None,
     *,
     linear_bias: Tensor | None = None,
@@ -98,9 +107,10 @@ def checked_call(
     chunk_size: int | None = None,
     low_memory: bool = False,
     vocab_size: int | None = None,
+    **numbers: Any,
 ) -> tuple[Call, Options]:
     """The call with no target yet, and the options with the vocabulary's place and size."""
-    dtype = check_head(input, linear_weight, linear_bias)
+    options, dtype = make_options(task, **numbers), check_head(input, linear_weight, linear_bias)
     check_chunking(chunk_size, logits_dtype, low_memory)
     check_logits_dtype(dtype, logits_dtype)
     if vocab_size is not None:

@@ -122,23 +122,14 @@ class TokenStats(Term):
     def is_trained(self) -> bool:
         return any(x is not None for x in self.upstream[1:])
 
-    def _kernel_suffices(self, tile: Tile) -> bool:
-        has_whole_rows = tile.logits.shape[1] == self.options.total_classes
-        return self.target.shape[1] == 1 and has_whole_rows and self.call.group is None
-
     def read(self, tile: Tile) -> None:
         backend, logits, options = self.call.backend, tile.logits, self.placed(tile)
-        if self._kernel_suffices(tile):
-            self.found = targets.of_whole_rows(backend, logits, self.target, options)
-            prediction: Any = self.found.prediction
-        else:
-            if not self.pieces:
-                self.logits = targets.no_logits(logits, self.target, options, 0)
-            piece, self.logits = targets.read(backend, logits, self.target, options, self.logits)
-            self.pieces.append(piece)
-            prediction = piece.prediction
+        if not self.pieces:
+            self.logits = targets.no_logits(logits, self.target, options, 0)
+        piece, self.logits = targets.read(backend, logits, self.target, options, self.logits)
+        self.pieces.append(piece)
         if self.call.reports_log_collision:  # the top class's term is left out, to keep the digits
-            top, unused = prediction[:, None], logits[:, :1]
+            top, unused = piece.prediction[:, None], logits[:, :1]
             both = (options, _doubled(options))
             self.of_the_top.append([targets.read(backend, logits, top, x, unused)[0] for x in both])
         if self.call.reports_mean_logit:
@@ -148,9 +139,8 @@ class TokenStats(Term):
             self.totals.append(torch.cat([targets.capped(x, options).sum(1) for x in blocks]))
 
     def merge(self) -> None:
-        if self.pieces:
-            whole, group = targets.merge(self.pieces, self.options), self.call.group
-            self.found = targets.finish(whole, self.logits, self.target, self.options, group)
+        whole, group = targets.merge(self.pieces, self.options), self.call.group
+        self.found = targets.finish(whole, self.logits, self.target, self.options, group)
         self.stats = self.found.stats
 
     def results(self, others: Results) -> Results:
@@ -177,11 +167,6 @@ class TokenStats(Term):
         if self.is_in_forward:  # the targets' columns would be rounded before they cancel
             upstream = dense(self.upstream, self.target[:, :1])
             gradient = targets.Gradient(stats, upstream, out.new_zeros(()))
-        elif self._kernel_suffices(tile):
-            inputs = Inputs(tile.logits, self.target.view(-1))
-            upstream = dense(self.upstream, self.target)
-            operators.backward(backend, inputs, options, stats, upstream, out)
-            return
         else:
             gradient = self._gradient
         targets.write_gradient(backend, tile.logits, self.target, options, gradient, out)

@@ -10,12 +10,7 @@ from .._kernels.arguments import TOKEN_STATS, Options, statistics_dtype
 from .._kernels.checks import check_targets
 from .._logits import targets
 from . import plan
-from .call import (
-    Call,
-    Kept,
-    Upstream,
-    logits_dtype,
-)
+from .call import Call, Kept, Upstream, logits_dtype
 from .products import Head, empty_logits
 from .rows import Rows
 from .terms import Tile

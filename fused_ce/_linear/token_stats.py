@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._kernels.arguments import TOKEN_STATS
 from .._logits.stats_type import TokenStats
-from .._options import check_index_target, make_options
+from .._options import check_index_target
 from .._parallel import exchange
 from .._parallel.exchange import Shard
 from .autograd import run
@@ -44,24 +44,12 @@ def of_head(
     input: Tensor,
     linear_weight: Tensor,
     target: Tensor,
-    *,
-    ignore_index: int,
-    logit_scale: float,
-    softcap: float | None,
-    temperature: float = 1.0,
-    exclude: Tensor | None = None,
+    exclude: Tensor | None,
     shard: Shard | None = None,
     **head: Any,
 ) -> TokenStats:
     with exchange.failing_together(shard, input):
-        options = make_options(
-            TOKEN_STATS,
-            ignore_index=ignore_index,
-            logit_scale=logit_scale,
-            softcap=softcap,
-            temperature=temperature,
-        )
-        call, options = checked_call(input, linear_weight, options, shard, **head)
+        call, options = checked_call(input, linear_weight, TOKEN_STATS, shard, **head)
         check_matrix("linear_weight", linear_weight, may_be_empty=shard is not None)
         check_index_target(target, input.shape[:-1], input.device, several=True)
         ids = target if target.dim() == input.dim() else target[..., None]

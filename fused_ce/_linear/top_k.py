@@ -1,10 +1,12 @@
 """The likeliest classes straight from hidden states."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._kernels.arguments import TOKEN_STATS
-from .._options import check_index_target, check_integer, make_options
+from .._options import check_index_target, check_integer
 from . import operators, whole
 from .autograd import flattened
 from .head import check_matrix, checked_call, with_target
@@ -33,15 +35,12 @@ def linear_top_k(
     -1. None has a gradient: for one, give `classes` to `linear_token_stats`, whose keywords these
     are.
     """
-    options = make_options(
-        TOKEN_STATS,
-        ignore_index=ignore_index,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        temperature=temperature,
-    )
-    head = {"linear_bias": linear_bias, "logits_dtype": logits_dtype, "vocab_size": vocab_size}
-    call, options = checked_call(input, linear_weight, options, **head)  # type: ignore[arg-type]
+    return _of_head(**locals())
+
+
+def _of_head(k: int, target: Tensor | None, exclude: Tensor | None, **head: Any) -> TopK:
+    call, options = checked_call(task=TOKEN_STATS, **head)
+    input, linear_weight = call.hidden, call.weight
     check_matrix("linear_weight", linear_weight)
     check_integer("k", k)
     classes = options.total_classes or linear_weight.shape[0]

@@ -46,8 +46,9 @@ def plan_cross_entropy(
     described_sample_weight: Any,
     described_denominator: Any,
     autocast: bool,
-    ignore_index: int,
+    has_guess: bool,
     reduction: str,
+    ignore_index: int,
     label_smoothing: float,
     dim: int | None,
     out_dtype: torch.dtype | None,
@@ -55,7 +56,6 @@ def plan_cross_entropy(
     softcap: float | None,
     z_loss: float,
     inplace_backward: bool,
-    has_guess: bool,
 ) -> Plan:
     """The first five are from `describe`."""
     input, target, weight = map(spec_of, (described_input, described_target, described_weight))
@@ -76,14 +76,8 @@ def plan_cross_entropy(
     )
     check_reduction("mean", out_dtype=out_dtype)
     check_flag("inplace_backward", inplace_backward)
-    stock = Plan(
-        Path.STOCK,
-        "torch",
-        "the arguments look invalid, so torch judges them",
-        options,
-        reduction,
-        torch.float32,
-    )
+    reason = "the arguments look invalid, so torch judges them"
+    stock = Plan(Path.STOCK, "torch", reason, options, reduction, torch.float32)
     if input is None or target is None or (weight is None and described_weight is not None):
         return stock
 

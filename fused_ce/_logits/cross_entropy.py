@@ -98,8 +98,8 @@ def cross_entropy(
             z_loss=z_loss, sample_weight=sample_weight,
         )  # fmt: skip
     plan = plan_for(
-        input, target, weight, ignore_index, reduction, label_smoothing, dim, out_dtype,
-        denominator, logit_scale, softcap, z_loss, inplace_backward, expected_grad, sample_weight,
+        input, target, weight, sample_weight, denominator, expected_grad, reduction, ignore_index,
+        label_smoothing, dim, out_dtype, logit_scale, softcap, z_loss, inplace_backward,
     )  # fmt: skip
     if plan.is_prepared:
         logits = own(input) if input.requires_grad and is_grad_enabled() else input
@@ -120,7 +120,8 @@ def cross_entropy(
     # A subclass may have its own idea of torch's function.
     has_subclass = any([type(x) not in (*PLAIN_TYPES, NoneType) for x in (input, target, weight)])
     if plan.path is Path.STOCK or (is_torchs_loss and has_subclass):
-        loss = _stock(input, target, weight, ignore_index, reduction, label_smoothing, dim)
+        options = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+        loss = _stock(input, target, weight, dim, reduction=reduction, **options)
         if isinstance(input, Tensor) and input.numel():  # torch.fx passes proxies
             choose(input.device, "only torch takes these arguments")  # raises if one is forced
         if is_torchs_loss:
@@ -134,6 +135,10 @@ def cross_entropy(
 
 _compat.scripted_as(cross_entropy, scriptable.cross_entropy)
 SIGNATURE = inspect.signature(cross_entropy)
+_PLANNED = (  # in the order of `plan_for`, and then of `plan_cross_entropy`
+    *("input", "target", "weight", "sample_weight", "denominator", "expected_grad"),
+    *list(inspect.signature(plan_cross_entropy).parameters)[8:],
+)
 
 
 def of_a_shard(
@@ -196,32 +201,20 @@ def explain(input: Tensor, target: Tensor, **options: Any) -> Explanation:
 def plan_of(arguments: dict[str, Any]) -> Plan:
     """For some of `cross_entropy`'s arguments, by name."""
     call = {name: each.default for name, each in SIGNATURE.parameters.items()} | arguments
-    call["ignore_index"], call["reduction"], call["label_smoothing"] = modern_arguments(
-        call.pop("size_average"),
-        call["ignore_index"],
-        call.pop("reduce"),
-        call["reduction"],
-        call["label_smoothing"],
-    )
-    return plan_for(**call)
+    older = [call[name] for name in list(SIGNATURE.parameters)[3:8]]  # size_average, and so on
+    call["ignore_index"], call["reduction"], call["label_smoothing"] = modern_arguments(*older)
+    return plan_for(*[call[name] for name in _PLANNED])
 
 
 def plan_for(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    label_smoothing: float,
-    dim: int | None,
-    out_dtype: torch.dtype | None,
-    denominator: float | Tensor | None,
-    logit_scale: float,
-    softcap: float | None,
-    z_loss: float,
-    inplace_backward: bool,
-    expected_grad: float | Tensor | LastUpstream | None,
     sample_weight: Tensor | None,
+    denominator: float | Tensor | None,
+    expected_grad: float | Tensor | LastUpstream | None,
+    reduction: str,
+    *settings: Any,
 ) -> Plan:
     """What may change from step to step is checked here, and the rest when the plan is made."""
     if denominator is not None:
@@ -236,16 +229,9 @@ def plan_for(
         None if sample_weight is None else describe(sample_weight),
         None if denominator is None else describe(denominator),
         isinstance(input, Tensor) and may_autocast(input) and is_autocast(input.device),
-        ignore_index,
-        reduction,
-        label_smoothing,
-        dim,
-        out_dtype,
-        logit_scale,
-        softcap,
-        z_loss,
-        inplace_backward,
         expected_grad is not None,
+        reduction,
+        *settings,
     )
     if sample_weight is not None and plan.path is not Path.STOCK:
         check_sample_weight(sample_weight, plan.positions, input.device)
@@ -262,23 +248,10 @@ def with_guess(plan: Plan, expected_grad: Any, device: torch.device) -> Plan:
 
 
 def _stock(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    label_smoothing: float,
-    dim: int | None,
+    input: Tensor, target: Tensor, weight: Tensor | None, dim: int | None, **options: Any
 ) -> Tensor:
     if dim is not None and isinstance(input, Tensor):
         if getattr(target, "shape", None) == input.shape:
             target = reference.classes_second(target, dim)
         input = reference.classes_second(input, dim)
-    return _compat.stock_cross_entropy(
-        input,
-        target,
-        weight,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-    )
+    return _compat.stock_cross_entropy(input, target, weight, **options)

@@ -1,5 +1,6 @@
 """Kullback-Leibler and Jensen-Shannon divergences between two sets of logits."""
 
+import torch
 from torch import Tensor
 
 from .._compat import same_shape
@@ -13,7 +14,6 @@ from .._options import (
     checked_class_dim,
     make_options,
     on_device,
-    target_from_mask,
 )
 from . import autograd
 from .route import Path, plan_checked
@@ -65,7 +65,8 @@ def divergence(
     """From checked arguments."""
     dtype = statistics_dtype(input.dtype)
     plan = plan_checked(options, input, axis, reduction, dtype, mask, denominator, teacher=teacher)
-    target = None if mask is None else target_from_mask(mask)
+    # It tells the kernels only which positions count.
+    target = None if mask is None else torch.where(mask, 0, options.ignore_index).reshape(-1)
     if plan.path is Path.OPERATORS:
         prepared = autograd.prepare(plan, input, target, denominator=denominator, teacher=teacher)
         return autograd.by_position(autograd.apply(*prepared), plan)

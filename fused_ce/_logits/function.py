@@ -67,12 +67,7 @@ class FusedCrossEntropyFunction(torch.autograd.Function, metaclass=_TracedThroug
         expected_grad: float | Tensor | None = None,
         sample_weight: Tensor | None = None,
     ) -> Tensor:
-        values = (
-            input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing,
-            dim, out_dtype, denominator, logit_scale, softcap, z_loss, inplace_backward,
-            expected_grad, sample_weight,
-        )  # fmt: skip
-        call = dict(zip(_NAMES, values, strict=True))
+        call = {name: value for name, value in dict(locals()).items() if name in _NAMES}
         # With grad, so that the plan is the caller's, and saved views lead back to the input.
         with torch.enable_grad():
             plan = plan_of(call) if type(input) in PLAIN_TYPES else None

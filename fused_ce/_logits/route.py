@@ -7,7 +7,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, is_grad_enabled, strided
@@ -221,7 +221,7 @@ def route(
 
     assert logits.strides is not None
     shape = None if is_empty else folded_shape(logits.shape, logits.strides, axis)
-    fields = {"folded_shape": shape, "by_targets": by_targets, "group": group}
+    fields: dict[str, Any] = {"folded_shape": shape, "by_targets": by_targets, "group": group}
     # The compiler plans its own buffers. Hooks are there to free memory, and hide who else uses it.
     if mode.compiling or mode.has_hooks:
         return plan(Path.OPERATORS, name, reason, **fields)
@@ -242,36 +242,16 @@ def route(
         and not (teacher or given(*others) or has_denominator or inplace or two_pass)
     )
     direct = backend.operators, encode(*options), REDUCTIONS.index(reduction), dtype_code(dtype)
-    return plan(
-        Path.OPERATORS,
-        name,
-        reason,
-        **fields,
-        is_prepared=is_prepared,
-        inplace=inplace,
-        two_pass=two_pass,
-        copies_on_write=policy_for(logits.device).copies_on_write,
-        direct=direct if is_direct else None,
-    )
+    fields |= {"is_prepared": is_prepared, "direct": direct if is_direct else None}
+    fields |= {"copies_on_write": policy_for(logits.device).copies_on_write}
+    return plan(Path.OPERATORS, name, reason, inplace=inplace, two_pass=two_pass, **fields)
 
 
-def _plan_checked(
-    mode: Mode,
-    options: Options,
-    axis: int,
-    reduction: str,
-    dtype: torch.dtype,
-    group: str | None,
-    by_targets: bool,
-    inplace: bool,
-    *described: Any,
-) -> Plan:
-    logits, teacher, *others = [spec_of(each) for each in described]
-    assert logits is not None
-    how: dict[str, Any] = {"group": group, "by_targets": by_targets, "inplace": inplace}
-    return route(
-        mode, options, logits, axis, reduction, dtype, teacher=teacher, others=(*others,), **how
-    )
+def _plan_checked(mode: Mode, how: tuple[Any, ...], *described: Any) -> Plan:
+    options, axis, reduction, dtype, group, by_targets, inplace = how
+    logits, teacher, *others = cast(list[Spec], [spec_of(each) for each in described])
+    rest = {"teacher": teacher, "group": group, "by_targets": by_targets, "inplace": inplace}
+    return route(mode, options, logits, axis, reduction, dtype, others=(*others,), **rest)
 
 
 def plan_checked(
@@ -289,5 +269,5 @@ def plan_checked(
     """For the losses that check their own arguments. Token statistics have `count` targets."""
     group, by_targets = None if shard is None else shard.group, count > (1 if shard is None else 0)
     described = [describe(each) for each in (input, teacher, *constants)]
-    how = (group, by_targets, inplace)
-    return look_up(_plan_checked, options, axis, reduction, dtype, *how, *described)
+    how = (options, axis, reduction, dtype, group, by_targets, inplace)
+    return look_up(_plan_checked, how, *described)

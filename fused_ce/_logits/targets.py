@@ -142,17 +142,6 @@ _MERGE_RANKS = Operator(
 )
 
 
-def _with_saved(value: Tensor, stats: Tensor, prediction: Tensor | None) -> Results:
-    """Backward needs three of the kernel's rows, and then the entropy and log_prob."""
-    return Results(value, torch.cat([stats[:3], value[-2:-1], value[:-2]]), prediction=prediction)
-
-
-def of_whole_rows(backend: str, logits: Tensor, target: Tensor, options: Options) -> Results:
-    """For one target, which the kernel finishes by itself."""
-    found = operators.forward(backend, Inputs(logits, target.view(-1)), options)
-    return _with_saved(found.value, found.stats, found.prediction)
-
-
 def finish(
     piece: Piece, target_logits: Tensor, target: Tensor, options: Options, group: str | None
 ) -> Results:
@@ -166,7 +155,9 @@ def finish(
     distance = (capped(x, options) - capped(top_logit, options)).masked_fill_(x == top_logit, 0)
     log_prob = (gain * distance - log_sum).masked_fill_(options.ignore_index == target.T, 0)
     entropy = log_sum + gain * entropy_sum / (1 + excess)
-    return _with_saved(torch.cat([log_prob, entropy, gain * top + log_sum]), stats, prediction)
+    value = torch.cat([log_prob, entropy, gain * top + log_sum])
+    # Backward needs three of the kernel's rows, and then the entropy and log_prob.
+    return Results(value, torch.cat([stats[:3], entropy, log_prob]), prediction=prediction)
 
 
 def sum_over_repeats(values: Tensor, target: Tensor, classes: int) -> Tensor:

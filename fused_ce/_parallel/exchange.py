@@ -1,7 +1,6 @@
 """The ranks' one message each: their statistics, and a header on which they must agree."""
 
 import contextlib
-import math
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,15 +15,16 @@ from .._device import policy_for
 from .._kernels import operators
 from .._kernels.arguments import (
     HEADER,
+    REDUCTIONS,
     Inputs,
     Options,
     Results,
-    allocate_results,
     real_classes,
     statistics_dtype,
 )
 from .._kernels.checks import agreement, assert_ranks_agree, check_targets, headers_of
 from .._kernels.library import Operator
+from .._kernels.schemas import FAKES
 from .._options import check_integer
 
 # A rank that fails tells the others which of these to raise.
@@ -133,13 +133,6 @@ def no_statistics(like: Tensor, positions: int) -> Tensor:
     return stats
 
 
-def local_statistics(backend: str, inputs: Inputs, options: Options) -> Tensor:
-    logits = inputs.logits
-    if not logits.numel():
-        return no_statistics(logits, math.prod(logits.shape[:-1]))
-    return operators.forward(backend, Inputs(*inputs[:4]), options).stats
-
-
 def _sharded_forward(options: Options, *arguments: Any) -> tuple[Tensor | None, ...]:
     *tensors, reduction, backend, group = arguments
     inputs = Inputs(*tensors)
@@ -147,7 +140,10 @@ def _sharded_forward(options: Options, *arguments: Any) -> tuple[Tensor | None, 
     assert target is not None
     backend = backend if target.numel() else "torch"
     with _together(group, logits, target.numel()):
-        stats = local_statistics(backend, inputs, options)
+        if logits.numel():
+            stats = operators.forward(backend, Inputs(*inputs[:4]), options).stats
+        else:
+            stats = no_statistics(logits, target.numel())
         header, words = (
             _header(options, logits.shape[-1], reduction),
             _as_words(target, *inputs[3:]),
@@ -163,21 +159,13 @@ def _sharded_forward(options: Options, *arguments: Any) -> tuple[Tensor | None, 
     return out.value, out.stats, out.mean_divisor
 
 
-def _fake_sharded_forward(options: Options, *arguments: Any) -> tuple[Tensor | None, ...]:
-    *tensors, reduction, _, _ = arguments
-    inputs = Inputs(*tensors)
-    positions = math.prod(inputs.logits.shape[:-1])
-    out = allocate_results(inputs.logits, positions, options.task, reduction, inputs.denominator)
-    return out.value, out.stats, out.mean_divisor
-
-
 # As operators, the collectives are hidden from the compiler and from checkpointing.
 _SHARDED_FORWARD = Operator(
     "sharded_forward(str options, Tensor logits, Tensor? target, Tensor? soft_target, "
     "Tensor? weight, Tensor? sample_weight, Tensor? denominator, str reduction, str backend, "
     "str group) -> (Tensor, Tensor, Tensor?)",
     run=_sharded_forward,
-    fake=_fake_sharded_forward,
+    fake=lambda *arguments: FAKES.forward(*arguments[:-3], REDUCTIONS.index(arguments[-3]), 0)[:3],
 )
 
 
@@ -232,12 +220,8 @@ def agree(
     )
 
 
-def _sum_over_ranks(options: Options, own: Tensor, group: str) -> None:
-    dist.all_reduce(own, group=group_named(group))
-
-
 sum_over_ranks = Operator(
     "sum_over_ranks(str options, Tensor(a!) own, str group) -> ()",
-    run=_sum_over_ranks,
+    run=lambda options, own, group: dist.all_reduce(own, group=group_named(group)),
     fake=lambda *arguments: None,
 )

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import pickle
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor

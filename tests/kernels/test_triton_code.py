@@ -21,7 +21,7 @@ PLAIN = ("aligned", "odd", "misaligned", "padded", "float32")
 ALONE = (*PLAIN, "smoothing", "soft cap", "token")
 PAIRED = ("probabilities", "forward KL", "reverse KL", "Jensen-Shannon")
 BUDGETED = (*PLAIN, "smoothing", "token", "probabilities", "forward KL", "reverse KL", "planes")
-FOR_AMD = ("odd", "padded", "token", "Jensen-Shannon", "odd planes", "sliced", "extras", "exchange")
+FOR_AMD = ("odd", "padded", "token", "Jensen-Shannon", "odd planes", "sliced", "extras")
 
 
 @functools.cache
@@ -87,7 +87,6 @@ def test_a_soft_cap_adds_at_most_13_instructions_to_each_pass():
 def test_the_assertions_are_compiled_in():
     """So the self-check meets them too: on ROCm without PCIe atomics, only those kernels fail."""
     assert all(kernel.asserts for kernel in row_kernels("odd") if kernel.name != "gradient")
-    assert compiled("sm_90")["exchange"][1].asserts
 
 
 @pytest.mark.parametrize("name", ["odd", "padded", "token", "Jensen-Shannon"])

@@ -231,6 +231,6 @@ def test_reverse_kl_of_a_student_that_is_certain_of_a_masked_class(backend, lead
         return torch.autograd.grad(loss, x)[0]
 
     exact, stock = gradient(torch.float64), gradient(torch.float32)
-    loss = fused_ce.kl_div_with_logits(student.requires_grad_(), teacher, beta=1.0, reduction="sum")
+    loss = kl_div_with_logits(student.requires_grad_(), teacher, beta=1.0, reduction="sum")
     (found,) = torch.autograd.grad(loss, student)
     assert (found - exact).norm() <= 1.01 * (stock - exact).norm() + 1e-5 * exact.norm() + 1e-6

@@ -141,12 +141,15 @@ def test_a_recommender(device, ignoring):
     target = ignoring(torch.randint(10, (9,), device=device))
     seen = F.pad(torch.randint(10, 30, (9, 5), device=device), (0, 2), value=-100)
 
+    def stock(logits):
+        return F.cross_entropy(logits, wide(target))
+
     def scores(users, items):
         return (users @ items.T).scatter(1, seen[:, :5].cpu(), -torch.inf)
 
     assert_same(
         lambda users, items, log_q: RECIPES.recommender(users, items, target, seen, log_q),
-        lambda users, items, log_q: F.cross_entropy(10 * scores(users, items) - log_q, wide(target)),
+        lambda users, items, log_q: stock(10 * scores(users, items) - log_q),
         users, items, log_q,
     )  # fmt: skip
     order = scores(wide(users), wide(items)).argsort(descending=True).tolist()

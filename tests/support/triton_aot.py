@@ -60,15 +60,6 @@ def step(x, passes="forward backward", soft=None, weighted=False, reduction="mea
         operators.backward(*call, **saved, upstream=upstream, out=x, **guesses)
 
 
-def exchange(ranks):
-    target, stats = torch.zeros(300, dtype=torch.int64), torch.zeros(4, 300)
-    shard = {"stats": stats, "target": target}
-    operators.pack("triton", **shard, header=[0, 0, 1, ranks, 2**32 - 1])
-    messages = [operators.pack("torch", **shard, header=[0, i, 1, ranks, 0]) for i in range(ranks)]
-    call = ("triton", Inputs(stats, target), Options(total_classes=ranks))
-    operators.merge(*call, messages=torch.stack(messages))
-
-
 ALL, FLOAT, HALF = "forward backward two-pass", torch.float32, torch.float16
 ODD, KL = (8, 50257), {"task": DIVERGENCE}
 EXTRAS = {"label_smoothing": 0.1, "softcap": 30.0, "z_loss": 0.1, "weighted": True}
@@ -100,7 +91,6 @@ CALLS = {
     "extras": lambda: step(logits(64, 1001), "two-pass", **EXTRAS),
     "ten": lambda: step(logits(640, 10, dtype=FLOAT)),
     "one": lambda: step(logits(1, 1), task=TOKEN_STATS, ignore_index=2**40),
-    "exchange": lambda: exchange(ranks=3),
 }
 
 

@@ -59,12 +59,12 @@ def _first_outside(found: Tensor, expected: Tensor, bound: Tensor | float) -> st
     return f"at {index} is {found[index].item():.8g}, not {expected[index].item():.8g}"
 
 
-def _output_error(found: Tensor, expected: Tensor) -> str | None:
+def _output_error(found: Tensor, expected: Tensor, positions: int) -> str | None:
     bound = 2e-5 * expected.abs() + 1e-5 if expected.is_floating_point() else 0
     return _first_outside(found, expected, bound)
 
 
-def _relative_error(found: Tensor, expected: Tensor, positions: int = 0) -> str | None:
+def _relative_error(found: Tensor, expected: Tensor, positions: int) -> str | None:
     """For confident rows, where an absolute bound would pass zeros."""
     info, size = torch.finfo(found.dtype), expected.abs()
     rounding = info.eps * size.clamp(min=info.tiny)
@@ -72,12 +72,9 @@ def _relative_error(found: Tensor, expected: Tensor, positions: int = 0) -> str 
 
 
 def _norm_error(error: Tensor, allowed: Tensor, what: str) -> str | None:
-    norm = error.norm()
-    return (
-        None
-        if norm <= allowed
-        else f"is off by {norm:.3g} in {what}, against {allowed:.3g} allowed"
-    )
+    if (norm := error.norm()) <= allowed:
+        return None
+    return f"is off by {norm:.3g} in {what}, against {allowed:.3g} allowed"
 
 
 def _gradient_error(found: Tensor, expected: Tensor, positions: int) -> str | None:
@@ -123,14 +120,11 @@ def mismatch(case: Case, device: torch.device, backward: bool = True) -> str | N
     try:
         found = _results(fused_ce, case, narrow, backward)
         expected = _results(_EXACT, case, wide, backward)
-        for number, (ours, right) in enumerate(zip(found.outputs, expected.outputs, strict=True)):
-            if error := output_error(ours, right):
-                return f"output {number} {error}"
-        for number, (ours, right) in enumerate(
-            zip(found.gradients, expected.gradients, strict=True)
-        ):
-            if error := gradient_error(ours, right, wide.count):
-                return f"gradient {number} {error}"
+        for kind, judge in (("output", output_error), ("gradient", gradient_error)):
+            pairs = zip(getattr(found, f"{kind}s"), getattr(expected, f"{kind}s"), strict=True)
+            for number, (ours, right) in enumerate(pairs):
+                if error := judge(ours, right, wide.count):
+                    return f"{kind} {number} {error}"
     except Exception as raised:  # a GPU reports a kernel's fault at any later call
         if is_out_of_memory(raised):
             raise

@@ -6,18 +6,12 @@ import torch
 import triton
 from torch import Tensor
 
-from ..arguments import (
-    DIVERGENCE,
-    Inputs,
-    Options,
-    Results,
-    Upstream,
-    with_roles_swapped,
-)
-from ..checks import assert_ranks_agree, check_targets
-from . import exchange, kernels
+from ..arguments import DIVERGENCE, Inputs, Options, Results, Upstream, with_roles_swapped
+from ..blocks import merge as merge  # these two touch a few numbers for each position
+from ..blocks import pack as pack
+from ..checks import check_targets
+from . import kernels
 from .planning import (
-    cdiv,
     choose_access,
     choose_tiling,
     count_blocks,
@@ -31,7 +25,6 @@ from .problem import DIVISOR_PARTS, Kind, Problem, Tiling
 
 INTERPRETED = not isinstance(kernels.statistics, triton.JITFunction)
 _SERIAL_BLOCK, _SERIAL_WARPS = 4096, 16  # of a program that loops over all positions
-_RANKS_TILING = Tiling(positions=128, lanes=1, vector=1, warps=4)
 
 
 def _on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
@@ -151,28 +144,3 @@ def backward(
     p, slices = slice_up(p, tiling)
     with _on_device_of(stats):
         _write_gradient(p, kind, tiling, slices)
-
-
-def pack(stats: Tensor, target: Tensor, header: list[int], message: Tensor) -> None:
-    grid = (1 + cdiv(stats.numel(), _SERIAL_BLOCK),)
-    arguments = (message, stats, stats.numel(), target, target.numel(), *header, _SERIAL_BLOCK)
-    with _on_device_of(message):
-        _launch(exchange.pack, grid, *arguments, num_warps=_SERIAL_WARPS)
-
-
-def merge(inputs: Inputs, options: Options, out: Results) -> None:
-    messages = inputs.logits
-    (ranks, length), positions = messages.shape, out.stats.shape[1]
-    has_headers = length > out.stats.numel()
-    if has_headers and messages.is_cpu:  # the interpreter asserts nothing
-        assert_ranks_agree(messages)
-    # No column is here, so that a label gives only its share of the mean's divisor.
-    p = describe(inputs, options)._replace(positions=positions, inner=positions, classes=0)
-    if not options.total_classes:
-        p = p._replace(total_classes=2**62 if inputs.weight is None else len(inputs.weight))
-    blocks = count_blocks(p, _RANKS_TILING)
-    p = _with_outputs(p._replace(stats=out.stats), out, blocks)
-    kind = kind_of(inputs, Options(label_smoothing=1.0))  # messages hold a dense target's sums
-    with _on_device_of(messages):
-        _launch(exchange.merge, (blocks,), p, has_headers, ranks, kind, _RANKS_TILING)
-        _sum_totals(p, out)

@@ -32,7 +32,7 @@ from .statistics import (
 # The rows of Problem.stats, and of Problem.teacher_stats.
 MAX = tl.constexpr(0)
 EXP_SUM = EXCESS = tl.constexpr(1)  # a divergence saves its sum, and the others the sum less 1
-MASS, GAP = tl.constexpr(2), tl.constexpr(3)  # both with the index target's share
+MASS = tl.constexpr(2)  # with the index target's share, as is the gap that follows it
 ENTROPY_SUM = FROM_MIXTURE = tl.constexpr(2)
 # The rows of the values and of the upstream gradient, for token statistics.
 LOG_PROB, ENTROPY, LOGSUMEXP = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -165,18 +165,6 @@ def _write_loss(p: Problem, block: Block, label: Label, loss: T) -> None:
 
 
 @triton.jit
-def write_cross_entropy(p: Problem, block: Block, label: Label, top: T, sums: Tuple) -> None:
-    """From the excess, and from the mass and the gap with the index target's share."""
-    excess, mass, gap = sums
-    log_sum = log_of_sum(excess)
-    logsumexp = p.gain * top + log_sum
-    loss = mass * log_sum + p.gain * gap
-    loss += tl.where(p.z_loss != 0, p.z_loss * logsumexp * logsumexp, 0.0)
-    _store(p, p.stats, MAX, block, label.kept, (top, excess, mass, gap))
-    _write_loss(p, block, label, loss)
-
-
-@triton.jit
 def _join_target(p: Problem, block: Block, label: Label, stats: Stats, KIND: tl.constexpr) -> Tuple:
     """The whole row's statistics, with the excess as their first sum; and the target's gap.
 
@@ -221,7 +209,12 @@ def finalize_cross_entropy(
         mass, gap = mass + dense_mass, gap + dense_gap
     else:
         (excess,) = stats.sums
-    write_cross_entropy(p, block, label, stats.max, (excess, mass, gap))
+    log_sum = log_of_sum(excess)
+    logsumexp = p.gain * stats.max + log_sum
+    loss = mass * log_sum + p.gain * gap
+    loss += tl.where(p.z_loss != 0, p.z_loss * logsumexp * logsumexp, 0.0)
+    _store(p, p.stats, MAX, block, label.kept, (stats.max, excess, mass, gap))
+    _write_loss(p, block, label, loss)
     return stats.max, excess, mass
 
 

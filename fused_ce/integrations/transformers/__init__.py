@@ -1,14 +1,13 @@
 """The fused losses for Hugging Face models."""
 
 import warnings
-from numbers import Real
 from typing import Literal, TypeVar
 
 import torch
 from torch import nn
 
 from ..._linear.head import check_chunking
-from ..._options import check_flag
+from ..._options import check_flag, check_number, make_options
 from . import _model, _released
 from ._loss import causal_lm_loss, check_hook
 from ._step import Settings
@@ -111,12 +110,9 @@ def _transformers_models(module: nn.Module) -> list[nn.Module]:
 
 
 def _check_settings(settings: Settings) -> None:
-    for name, limit in (("label_smoothing", 1.0), ("z_loss", torch.finfo(torch.float32).max)):
-        value = getattr(settings, name)
-        if not isinstance(value, Real) or isinstance(value, bool):
-            raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-        if not 0.0 <= float(value) <= limit:
-            raise ValueError(f"{name} must be from 0 to {limit:g}, not {value}")
+    make_options(z_loss=settings.z_loss)
+    if check_number("label_smoothing", settings.label_smoothing, zero_allowed=True) > 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, not {settings.label_smoothing}")
     check_flag("evaluation", settings.evaluation)
     check_flag("metrics", settings.metrics == "differentiable" or settings.metrics)
     check_chunking(settings.chunk_size, settings.logits_dtype, settings.low_memory)

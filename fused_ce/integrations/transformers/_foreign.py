@@ -25,6 +25,8 @@ def has_foreign_hook(module: nn.Module) -> bool:
 
 def is_foreign(module: nn.Module) -> bool:
     """Whether its forward, its loss function or a hook on it is a user's own."""
+    from transformers.loss.loss_utils import LOSS_MAPPING
+
     own = vars(module)
     # accelerate's wrappers are known by what they keep of the forward that they replace.
     forward = own.get("_old_forward", own.get("_original_forward", own.get("forward")))
@@ -33,17 +35,10 @@ def is_foreign(module: nn.Module) -> bool:
     return (
         (forward is not None and not known)
         or (loss_function is not None and package_of(loss_function) not in _LIBRARIES)
+        or name_in_transformers(LOSS_MAPPING["ForCausalLM"]) is None  # a trainer has replaced it
         or has_foreign_hook(module)
         or _is_foreign_class(type(module))
     )
-
-
-def has_foreign_loss(model: Any) -> bool:
-    """Whether a trainer has replaced any part of the loss that transformers would choose."""
-    from transformers.loss.loss_utils import LOSS_MAPPING
-
-    chosen = LOSS_MAPPING.get(getattr(model, "loss_type", None), LOSS_MAPPING["ForCausalLM"])
-    return name_in_transformers(chosen) is None
 
 
 def name_in_transformers(loss_function: Any) -> str | None:

@@ -6,6 +6,7 @@ Each rule gives the form of an operation's result, or None where it could not be
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -65,12 +66,10 @@ def linear_loss(form: Form, target: Tensor, **options: Any) -> Any:
     if options.get("weight") is not None:
         options["weight"] = options["weight"].to(device)
     options["linear_bias" if bias is None or bias.dtype == dtype else "float32_bias"] = bias
-    target = target.to(device)
-    if product_dtype(hidden) == product_dtype(weight) == dtype:
-        return of_head(hidden, weight, target, **options)
-    with torch.autocast(device.type, enabled=False):  # it has changed since the head
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-        return of_head(hidden, weight, target, **options)
+    is_as_at_the_head = product_dtype(hidden) == product_dtype(weight) == dtype
+    with nullcontext() if is_as_at_the_head else torch.autocast(device.type, enabled=False):
+        head = (hidden, weight) if is_as_at_the_head else (hidden.to(dtype), weight.to(dtype))
+        return of_head(*head, target.to(device), **options)
 
 
 # Dtypes, devices and positions. Rules that take `operation` try it on a tensor with no data, so
@@ -127,9 +126,7 @@ def _split_index(form: Form, index: Any) -> tuple[list[Any], Any] | None:
     if form.class_dim != -1 or None in taken:
         return None
     spare = form.hidden.dim() - sum(count or 0 for count in taken)
-    if spare > 0 and not any(part is ... for part in parts):
-        return parts, _EVERYTHING
-    if spare > 0 and parts[-1] is ...:
+    if spare > 0 and not any(part is ... for part in parts[:-1]):
         return parts, _EVERYTHING
     return (parts[:-1], parts[-1]) if parts and spare >= 0 and taken[-1] == 1 else None
 
@@ -144,17 +141,13 @@ def _select(form: Form, index: Any) -> Form | None:
     if (split := _split_index(form, index)) is None:
         return None
     positions, classes = split
+    form = replace(form, hidden=form.hidden[(*positions, _EVERYTHING)])
     if _takes_everything(classes):
-        return replace(form, hidden=form.hidden[(*positions, _EVERYTHING)])
+        return form
     if not isinstance(classes, slice) or form.normalized:
         return None
-    return replace(
-        form,
-        hidden=form.hidden[(*positions, _EVERYTHING)],
-        weight=form.weight[classes],
-        bias=None if form.bias is None else form.bias[classes],
-        same_layout=False,
-    )
+    bias = None if form.bias is None else form.bias[classes]
+    return replace(form, weight=form.weight[classes], bias=bias, same_layout=False)
 
 
 # Arithmetic.
@@ -245,21 +238,15 @@ def _add_adapter(head: Form, adapter: Form) -> Form | None:
     dtype = torch.promote_types(head.dtype, adapter.dtype)
     if not low_rank or not linear or head.is_small or shape_of(head) != shape_of(adapter):
         return None
-    dtypes = {head.gemm_dtype, adapter.gemm_dtype}
-    if (torch.float16 in dtypes and len(dtypes) > 1) or torch.float64 in {dtype} - {
-        head.gemm_dtype
-    }:
+    dtypes = {head.gemm_dtype, adapter.gemm_dtype, dtype}
+    if len(dtypes) > 1 and dtypes & {torch.float16, torch.float64}:  # too narrow, or too wide
         return None
     ratio, bias = adapter.scale / head.scale, head.bias
     if adapter.bias is not None:
         bias = _bias_or_zeros(head) + adapter.bias.to(head.weight.device) * ratio
-    return _copy(
-        head,
-        hidden=torch.cat([head.hidden, (adapter.hidden * ratio).to(head.hidden)], -1),
-        weight=torch.cat([head.weight, adapter.weight.to(head.weight)], -1),
-        bias=bias,
-        dtype=dtype,
-    )
+    hidden = torch.cat([head.hidden, (adapter.hidden * ratio).to(head.hidden)], -1)
+    weight = torch.cat([head.weight, adapter.weight.to(head.weight)], -1)
+    return _copy(head, hidden=hidden, weight=weight, bias=bias, dtype=dtype)
 
 
 def _log_softmax(form: Form, operation: Operation, dim: Any) -> Form | None:
@@ -279,12 +266,9 @@ _BY_ARGUMENTS: dict[tuple[str, int], Callable[..., Form | None]] = {
     ("__getitem__", 1): _select,
     ("__setitem__", 2): _rule_out,
     ("add", 1): _add,
-    ("add_", 1): _add,
     ("contiguous", 0): _contiguous,
     ("div", 1): _divide,
-    ("div_", 1): _divide,
     ("mul", 1): _multiply,
-    ("mul_", 1): _multiply,
     ("tanh", 0): _tanh,
 }
 
@@ -295,8 +279,9 @@ def follow(name: str, function: Any, form: Form, args: Any, kwargs: Any) -> Form
     def operation(blank: Tensor) -> Any:
         return function(blank, *args, **kwargs)
 
-    if (name, len(args)) in _BY_ARGUMENTS and not kwargs:
-        return _BY_ARGUMENTS[name, len(args)](form, *args)
+    rule = _BY_ARGUMENTS.get((name[:-1] if name in IN_PLACE[1:] else name, len(args)))
+    if rule is not None and not kwargs:
+        return rule(form, *args)
     if any(isinstance(value, Form) for value in (*args, *kwargs.values())):
         return None
     if name in CASTS and not set(kwargs) - {"device", "dtype", "non_blocking"}:

@@ -21,7 +21,7 @@ from ..._compat import (
 )
 from ..._device import product_dtype
 from . import _sharding
-from ._foreign import has_foreign_hook, has_foreign_loss, is_foreign
+from ._foreign import has_foreign_hook, is_foreign
 from ._form import Form
 from ._lazy_logits import PLAIN_TYPES, compute_kept_logits, defer, value_of
 from ._step import HeadStep, current_step
@@ -30,7 +30,7 @@ from ._tracing import escapes_tracing
 
 def begin_step(model: Any) -> HeadStep:
     classes, heads, holders = find_heads(model)
-    foreign = has_foreign_loss(model) or any(is_foreign(module) for module in (model, *holders))
+    foreign = any(is_foreign(module) for module in (model, *holders))
     step = HeadStep(model, foreign, classes, holders)
     # The compiler can assign to a stand-in, or pass it on, without asking it.
     if foreign or escapes_tracing(type(model)):

@@ -110,19 +110,16 @@ def _follow(name: str, function: Any, args: Any, kwargs: Any, result: Any) -> An
         return args[0].origins
     if not args or not known:
         return None
+    traced, named = replaced(Labels, lambda labels: labels.origins, (args, kwargs))
     if name in _MOVES and instances(Labels, args[0]):
-        return function(_origins(args[0]), *unmarked(args[1:]), **unmarked(kwargs))
+        return function(traced[0], *unmarked(args[1:]), **unmarked(kwargs))
     if name == "where" and len(found) == 2:
-        return function(*_origins(args), **_origins(kwargs))
+        return function(*traced, **named)
     if name in _ENTRYWISE:
         # Origins share memory where their labels do, since both may be assigned to.
         shared = result is found[0].plain or name in ("data", "detach")
         return found[0].origins if shared else found[0].origins.clone()
     return None
-
-
-def _origins(value: Any) -> Any:
-    return replaced(Labels, lambda labels: labels.origins, value)
 
 
 def _mark_results(result: Any, step: Step, origins: Any, probabilities: bool) -> Any:
@@ -138,13 +135,13 @@ def _mark_results(result: Any, step: Step, origins: Any, probabilities: bool) ->
     return _mark(result, step, origins.to(result.device) if known else None)
 
 
-def is_ordinary(tensor: Tensor) -> bool:
-    """A subclass that stands for its data, as a fake tensor does, cannot become `Labels`."""
-    return type(tensor) is Tensor or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-
-
 def _mark(value: Any, step: Step, origins: Tensor | None) -> Any:
-    if not isinstance(value, Tensor) or not is_ordinary(value):
+    # A subclass that stands for its data, as a DTensor does, cannot become another.
+    kind = type(value)
+    if (
+        kind is not Tensor
+        and getattr(kind, "__torch_dispatch__", 0) is not Tensor.__torch_dispatch__
+    ):
         return value
     labels = value.as_subclass(Labels)
     labels.step, labels.plain, labels.origins = step, value, origins

@@ -187,8 +187,9 @@ def _without_logits(name: str, function: Any, found: list[Any], args: Any, kwarg
     if name == "is_contiguous" and len(args) == 1 and not kwargs and form.same_layout:
         return form.hidden.is_contiguous()
     if name == "register_hook" and tape.step.in_fsdp_unit and _sharding.is_fsdp_hook(args[1]):
-        recorded = [entry.args for entry in tape.entries]
-        return _sharding.register_fsdp_hook(args[1], instances(Tensor, (form, recorded)))
+        # FSDP hooks a unit's output to learn that backward has come. It comes by the operands.
+        operands = instances(Tensor, (form, [entry.args for entry in tape.entries]))
+        return [each.register_hook(args[1]) for each in operands if each.requires_grad]
     if name == "detach" and tape.step.in_zero_3 and _sharding.is_zero_3_hook():
         return _record(tape, Tensor.view_as, (logits, logits), {}, form)
 
@@ -199,11 +200,11 @@ def _without_logits(name: str, function: Any, found: list[Any], args: Any, kwarg
     else:
         return NotImplemented
     operands, tensors = unmarked(operands), instances(Tensor, unmarked((args, kwargs)))
-    if any(type(tensor) not in (*PLAIN_TYPES, LazyLogits, _EagerLogits) for tensor in tensors):
-        return NotImplemented
-    if any(_fallback_reason(each) for each in found):
-        return NotImplemented
-    if name in IN_PLACE and slot.has_views:
+    if (
+        any(type(tensor) not in (*PLAIN_TYPES, LazyLogits, _EagerLogits) for tensor in tensors)
+        or any(_fallback_reason(each) for each in found)
+        or (name in IN_PLACE and slot.has_views)
+    ):
         return NotImplemented
     for each in found:
         each.tape.root().check_weights()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._logits.cross_entropy import cross_entropy
+from ..._options import on_device
 from ._arguments import bind_loss
 from ._labels import Labels
 from ._lazy_logits import LazyLogits, skipping_loss, value_of
@@ -39,7 +40,11 @@ def causal_lm_loss(
     the keyword-only options through `functools.partial`. `kwargs` takes whatever else the model's
     forward passes on, but another keyword of `fused_ce.cross_entropy` raises `TypeError`.
     """
-    _check_logits(logits)
+    if logits is None:
+        raise TypeError(
+            "the logits are None, as fuse_lm_head leaves them in a step with labels. Use the "
+            'output\'s loss, or its log_prob with metrics="differentiable"; or fuse_loss instead'
+        )
     for name in _NOT_TAKEN:
         if kwargs.get(name) is not None:
             raise TypeError(
@@ -52,15 +57,12 @@ def causal_lm_loss(
         # torch 2.11 cannot trace F.pad of a subclass.
         shift_labels = torch.constant_pad_nd(labels[..., 1:], (0, 1), int(ignore_index))
     target = shift_labels.to(logits.device).reshape(logits.shape[:-1])
-    if num_items_in_batch is not None and not isinstance(num_items_in_batch, Tensor):
-        # As a tensor, 0 gives NaN as it does in transformers, not an error.
-        num_items_in_batch = torch.full(
-            (), num_items_in_batch, dtype=torch.float32, device=logits.device
-        )
+    # As a tensor, 0 gives NaN as it does in transformers, not an error.
+    count = None if num_items_in_batch is None else on_device(num_items_in_batch, target)
     *_, options = bind_loss(
         logits, target, ignore_index=ignore_index, label_smoothing=label_smoothing
     )
-    options.update(z_loss=z_loss, denominator=num_items_in_batch, out_dtype=torch.float32)
+    options.update(z_loss=z_loss, denominator=count, out_dtype=torch.float32)
     if isinstance(logits, LazyLogits):
         loss = skipping_loss("cross_entropy", logits, target, -1, options)
         if loss is not None:
@@ -76,22 +78,13 @@ def fused_stock_loss(
     stock: Any, shifts: bool, logits: Tensor, labels: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
     """transformers' causal or masked loss. Against the labels, it makes no float32 logits."""
-    _check_logits(logits)
     given = {"ignore_index": -100, **dict(zip(_STOCK_ARGUMENTS, args, strict=False)), **kwargs}
     classes, count, ignored, shifted = [given.get(name) for name in _STOCK_ARGUMENTS]
     target = shifted if shifts else labels
-    if not isinstance(labels if target is None else target, Labels):
+    if logits is not None and not isinstance(labels if target is None else target, Labels):
         return stock(logits, labels, *args, **kwargs)
-    logits = logits if logits.shape[-1] == classes else logits.view(-1, classes)
+    logits = logits if logits is None or logits.shape[-1] == classes else logits.view(-1, classes)
     return causal_lm_loss(logits, labels, None, count, ignored, target)
-
-
-def _check_logits(logits: Tensor | None) -> None:
-    if logits is None:
-        raise TypeError(
-            "the logits are None, as fuse_lm_head leaves them in a step with labels. Use the "
-            'output\'s loss, or its log_prob with metrics="differentiable"; or fuse_loss instead'
-        )
 
 
 def options_on_hook(module: Any) -> dict[str, float]:

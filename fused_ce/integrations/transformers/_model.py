@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..._compat import remove_forward_hooks
 from . import _sharding
-from ._foreign import has_foreign_loss, is_foreign, name_in_transformers, package_of
+from ._foreign import is_foreign, name_in_transformers, package_of
 from ._head import begin_step, find_heads, hook_heads
 from ._labels import Labels, mark_labels, unmarked
 from ._lazy_logits import compute_kept_logits
@@ -184,14 +184,13 @@ def _run(model: Any, stock: Callable[..., Any], labels_at: Any, args: Any, kwarg
         return stock(*args, **kwargs)
     by_position = len(args) > labels_at
     labels = args[labels_at] if by_position else kwargs.get("labels")
-    if isinstance(labels, Labels) and not labels.step.is_over():  # it has begun further out
-        return stock(*args, **kwargs)
+    has_begun = isinstance(labels, Labels) and not labels.step.is_over()  # further out
     labels = unmarked(labels) if isinstance(labels, Tensor) else None
-    if labels is None and not torch.is_grad_enabled() and thread_state()[0] is None:
+    is_inference = labels is None and not torch.is_grad_enabled() and thread_state()[0] is None
+    if has_begun or is_inference or type(labels).__name__ == "FakeTensor":  # that has no result
         return stock(*args, **kwargs)
 
-    is_dry = labels is not None and type(labels).__name__ == "FakeTensor"  # with no result
-    step = None if labels is None or is_dry else _new_step(model, fusion)
+    step = None if labels is None else _new_step(model, fusion)
     if step is not None:
         marked, shifted = mark_labels(step, labels, unmarked(kwargs.get("shift_labels")))
         if by_position:
@@ -211,7 +210,7 @@ def _run(model: Any, stock: Callable[..., Any], labels_at: Any, args: Any, kwarg
             step.leave_mode()  # an interrupt skips the head's hook
 
     if step is None or labels is None:
-        if not is_dry and (model.training or not torch.compiler.is_compiling()):
+        if model.training or not torch.compiler.is_compiling():
             fusion.reporter.watch(output, NO_LABELS if labels is None else EVALUATING)
         return output
     if not step.reached:
@@ -231,7 +230,7 @@ def _new_step(model: Any, fusion: Fusion) -> Step | None:
         return begin_step(model)
     # The loss means the same in evaluation, where a fused head keeps the logits.
     if settings.function == "fuse_loss" or settings.loss_options():
-        return Step(fusion, is_foreign(model) or has_foreign_loss(model))
+        return Step(fusion, is_foreign(model))
     return None
 
 

@@ -23,24 +23,24 @@ def finish_output(step: HeadStep, output: Any, labels: Tensor) -> Any:
     for logits in instances(LazyLogits, output):
         if not logits.tape.root().has_loss:
             compute(logits, "it returns logits that no cross-entropy has taken")
-    lazy = [key for key, item in _fields(output).items() if instances(LazyLogits, item)]
+    given, value = dict(output.items()) if isinstance(output, dict) else {}, lambda x: x.slot.value
+    lazy = [key for key, item in given.items() if instances(LazyLogits, item)]
     metrics = _metrics(step, labels) if step.wants_metrics else {}
     # With metrics the output has one shape, whether or not the logits had to be computed.
-    fields = {key: replaced(LazyLogits, _value, item) for key, item in _fields(output).items()}
+    fields = {key: replaced(LazyLogits, value, item) for key, item in given.items()}
     skipped = [key for key in fields if fields[key] is None]
     if metrics:
         skipped += [k for k in fields if k not in skipped and (k in _LOGITS_FIELDS or k in lazy)]
     kept = {key: item for key, item in fields.items() if key not in skipped}
     if isinstance(output, dict) and hasattr(output, "to_tuple") and (skipped or metrics):
         rebuilt = _rebuild(type(output), tuple(skipped), kept | metrics)
-        if step.foreign:  # which may have set attributes of its own
-            for name, item in vars(output).items():
-                if name not in fields and item is not None:
-                    setattr(rebuilt, name, item)
+        for name, item in vars(output).items() if step.foreign else ():  # it may have set some
+            if name not in fields and item is not None:
+                setattr(rebuilt, name, item)
         return rebuilt
     if isinstance(output, dict) and metrics:
         return type(output)(**kept, **metrics)
-    output = replaced(LazyLogits, _value, output)
+    output = replaced(LazyLogits, value, output)
     if metrics and type(output) in (tuple, list):
         return (*output, *metrics.values())
     if metrics:
@@ -49,14 +49,6 @@ def finish_output(step: HeadStep, output: Any, labels: Tensor) -> Any:
             f"{step.fusion.model_name} returns. Return a ModelOutput, a dict or a plain tuple."
         )
     return output
-
-
-def _fields(output: Any) -> dict[str, Any]:
-    return dict(output.items()) if isinstance(output, dict) else {}
-
-
-def _value(logits: LazyLogits) -> Tensor | None:
-    return logits.slot.value
 
 
 def _metrics(step: HeadStep, labels: Tensor) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from torch import nn
 
 from ._loss import causal_lm_loss, options_on_hook
 from ._model import attach, fused_class, hook_wrapper
-from ._step import Settings
+from ._step import Fusion, Settings
 
 
 class _Settings:
@@ -18,13 +18,6 @@ class _Settings:
 
     def __new__(cls, *fields: Any) -> Any:
         return Settings(*fields)
-
-
-class _Watch:
-    """The backbone's hook, until the model around it is loaded."""
-
-    def __call__(self, *arguments: Any) -> None:
-        return None
 
 
 def _new_fused(base: Any) -> Any:
@@ -65,7 +58,7 @@ def register_old_names() -> None:
         _Settings=_Settings, _new_fused=_new_fused, _hand_down_hook=_hand_down_hook
     )
     modules: dict[str, dict[str, Any]] = {
-        "_bypass": {"BypassWatch": _Watch},
+        "_bypass": {"BypassWatch": Fusion},
         "_deferred": {"DeferringLinear": nn.Linear, "_new_deferring": object.__new__},
         "_tracing": {"CrossEntropyLoss": nn.CrossEntropyLoss},
     }

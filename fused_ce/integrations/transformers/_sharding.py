@@ -22,29 +22,9 @@ def is_fsdp_hook(hook: Any) -> bool:
     return module.startswith("torch.distributed.fsdp")
 
 
-def register_fsdp_hook(hook: Any, operands: list[Tensor]) -> None:
-    """FSDP hooks a unit's output to learn that backward has come. It comes by the operands."""
-    for tensor in operands:
-        if tensor.requires_grad:
-            tensor.register_hook(hook)
-
-
-def is_zero_3(module: nn.Module) -> bool:
-    return "ds_id" in vars(module)
-
-
 def whole_shape(parameter: Tensor) -> tuple[int, ...]:
     """ZeRO-3 empties a parameter until it is gathered."""
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
-
-
-def gather(heads: list[nn.Module]) -> None:
-    """ZeRO-3 notices a parameter that is read outside its module. From then on it gathers it for
-    the module that is running, in forward and in backward."""
-    for head in heads:
-        for module in head.modules():
-            for name, _ in module.named_parameters(recurse=False):
-                getattr(module, name)
 
 
 def is_zero_3_hook() -> bool:

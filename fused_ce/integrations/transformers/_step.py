@@ -159,7 +159,7 @@ class HeadStep(Step):
         super().__init__(fusion, foreign, bool(fusion.settings.metrics) or not model.training)
         self.classes, self.saved_hooks = classes, saved_tensor_hooks()
         self.in_fsdp_unit = any(_sharding.is_fsdp_unit(module) for module in holders)
-        self.in_zero_3 = _sharding.is_zero_3(model)
+        self.in_zero_3 = "ds_id" in vars(model)
         self.expects_use_after_loss = not self.compiled and fusion.used_logits_after_loss
         self.is_alone = not self.compiled and not fusion.reporter.awaits_backward()
         self.heads: list[Any] = []
@@ -189,7 +189,11 @@ class HeadStep(Step):
         return [logits for each in self.stand_ins if (logits := each()) is not None]
 
     def gather(self) -> None:
-        _sharding.gather(self.heads if self.in_zero_3 else [])
+        """ZeRO-3 notices a parameter that is read outside its module. From then on it gathers it
+        for the module that is running, in forward and in backward."""
+        for module in [m for head in self.heads if self.in_zero_3 for m in head.modules()]:
+            for name, _ in module.named_parameters(recurse=False):
+                getattr(module, name)
 
     def leave_mode(self) -> None:
         if self.mode is not None:
