@@ -46,7 +46,9 @@ def rank_of(users: Tensor, items: Tensor, batch: Batch, fused: bool) -> Tensor:
     if not fused:
         found = scores(users, items, batch)
         return (found > found.gather(1, batch.target[:, None])).sum(1)
-    return fused_ce.linear_top_k(users, items, K, target=batch.target, exclude=batch.seen).rank
+    top = fused_ce.linear_top_k(users, items, K, target=batch.target, exclude=batch.seen)
+    assert top.rank is not None
+    return top.rank
 
 
 def run(count: int, fused: bool, steps: int, users: int = 256) -> dict[str, float]:

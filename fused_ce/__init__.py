@@ -14,7 +14,7 @@ from ._logits.token_stats import TokenStats, token_stats
 from ._modules import CrossEntropyLoss, LinearCrossEntropyLoss
 from ._patch import patch_torch
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CrossEntropyLoss",
     "FusedCrossEntropyFunction",

@@ -6,6 +6,7 @@ runs on plain torch operations, and a fused head computes its logits.
 
 import functools
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -39,14 +40,14 @@ def _find(path: str, is_needed: bool = True) -> Any:
 
 is_in_functorch = _find("_C._are_functorch_transforms_active")
 is_batched = _find("_C._functorch.is_legacy_batchedtensor")  # as under is_grads_batched=True
-allows_hooks = _find("_C._autograd._saved_tensors_hooks_is_enabled")
+allows_hooks = _find("_C._autograd._saved_tensors_hooks_is_enabled", is_needed=False)
 _assert_async = _find("_assert_async")
-_lazy_clone = _find("_lazy_clone")
+_lazy_clone = _find("_lazy_clone", is_needed=False)
 _storage_use_count = _find("_C._storage_Use_Count")
 _current_node = _find("_C._current_autograd_node")
 _top_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 _compile_context = _find("_guards.CompileContext.try_get")
-_any_autocast = _find("_C._is_any_autocast_enabled")
+_any_autocast = _find("_C._is_any_autocast_enabled", is_needed=False)
 _make_wrapper = _find("Tensor._make_wrapper_subclass")
 _count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
 _dispatch_mode_at = _find("_C._get_dispatch_stack_at")
@@ -54,11 +55,11 @@ _dispatch_mode_at = _find("_C._get_dispatch_stack_at")
 after_backward = _find("autograd.Variable._execution_engine.queue_callback")
 # A context in which marking a tensor as changed does not count as a change.
 keeping_version = _find("autograd._unsafe_preserve_version_counter")
-for _path in (
-    *("Tensor._base", "Tensor._version", "UntypedStorage._cdata"),
-    *("autograd.forward_ad._current_level", "compiler._is_exporting_flag"),
-):
+for _path in ("Tensor._base", "Tensor._version", "autograd.forward_ad._current_level"):
     _find(_path)
+if MISSING:
+    warnings.warn(f"this torch lacks {MISSING}, so no kernel runs. Upgrade fused_ce", stacklevel=1)
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
 
 def is_in_forward_ad() -> bool:
@@ -67,7 +68,8 @@ def is_in_forward_ad() -> bool:
 
 def is_exporting() -> bool:
     # Some releases of dynamo take the public call as true under torch.compile too.
-    return torch.compiler._is_exporting_flag
+    compiler: Any = torch.compiler
+    return compiler._is_exporting_flag if _HAS_EXPORT_FLAG else compiler.is_exporting()
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

@@ -34,7 +34,7 @@ def small(machine: Machine) -> Iterator[Case]:
     def case(contenders: Contenders, note: str = "", options: Any = None, **inputs: Any) -> Case:
         """The classes come last. `options` are those of the right answer."""
         exact = functools.partial(_oracle.cross_entropy, dim=-1, **options or {})
-        inputs = {"shape": _USUAL, "dtype": torch.float32, "dim": -1, "exact": exact} | inputs
+        inputs = {"shape": _USUAL, "dtype": torch.float32, "dim": -1, "exact": exact, **inputs}
         found = logits_case(
             "small", replace(machine, shrink=1), contenders=contenders, note=note, **inputs
         )

@@ -96,8 +96,8 @@ def _available(forced: str | None, device: torch.device) -> tuple[str, str]:
     if not forced:
         try:
             return _search(device)
-        except self_check.Capturing as cause:
-            warnings.warn(f"fused_ce is using its torch backend, as {cause}", stacklevel=2)
+        except self_check.Capturing as error:
+            warnings.warn(f"fused_ce is using its torch backend, as {error}", stacklevel=2)
             return "torch", FIRST_USE_IN_CAPTURE
     _check_name(forced)
     if cause := why_missing(forced, device):

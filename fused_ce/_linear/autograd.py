@@ -278,7 +278,7 @@ def _backward(ctx: Any, upstream: Upstream) -> Gradients:
 
 
 def _higher_order(call: Call, options: Options, upstream: Upstream) -> Gradients:
-    if upstream.dloss is not None:
+    if upstream.dloss is not None and call.row_weight is not None:
         upstream = replace(upstream, dloss=upstream.dloss * call.row_weight)
     reduction = Reduction("none", statistics_dtype(call.dtype))
 

@@ -56,7 +56,7 @@ def run_backward(call: Call, options: Options, kept: Kept, upstream: Upstream) -
         _, unit = loss_scale.in_units(call, options, run.early_upstream())
         unit, blocks = upstream.dloss[:, None] * (1 if unit is None else unit), []
     else:
-        if upstream.dloss is not None:
+        if upstream.dloss is not None and call.row_weight is not None:
             upstream = upstream._replace(dloss=upstream.dloss * call.row_weight)
         upstream, unit = loss_scale.in_units(call, options, upstream)
         stats, spans = rows.take(kept.stats, slice(None)), (run.grid if is_overlaid else grid).rows

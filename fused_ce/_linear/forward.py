@@ -6,7 +6,7 @@ from torch import Tensor
 from .._device import in_huge_pages
 from .._kernels.arguments import DIVERGENCE, TOKEN_STATS, Options, statistics_dtype
 from .._saved import empty_sample, sample_of
-from . import loss_scale, plan, terms
+from . import gemm, loss_scale, plan, terms
 from .call import (
     Call,
     Gradients,
@@ -53,7 +53,8 @@ def allocate(call: Call, options: Options) -> tuple[Results, Kept]:
         positions = max(0, positions - plan.rows_under_dweight(call, options))
         kept = kept._replace(dweight=call.weight.new_empty(call.weight.shape))
     if call.keeps in ("logits", "overlay", "dlogits"):
-        dtype = call.dtype if call.keeps == "dlogits" else logits_dtype(call)
+        is_narrowed = call.keeps == "dlogits" and gemm.is_native(call.hidden.device, call.dtype)
+        dtype = call.dtype if is_narrowed else logits_dtype(call)  # as the GEMMs will take them
         kept = kept._replace(logits=empty_logits(positions, classes, call, dtype))
     return results, kept
 

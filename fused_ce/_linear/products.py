@@ -58,7 +58,8 @@ class Sums:
     ) -> None:
         self.call, self.rows, self.grid, self.unit, self.out = call, rows, grid, unit, out
         self.wide = statistics_dtype(call.dtype)
-        self.of_states, self.alpha = None, 1.0
+        self.of_states: Tensor | None = None
+        self.alpha: float | Tensor = 1.0
         if unit is not None and out.dweight is not None:
             self.of_states, self.alpha = shares_of_states(call, rows, unit)
         if out.dbias is not None:
@@ -69,7 +70,7 @@ class Sums:
         if dbias is not None:
             self._add_dbias(dlogits, span, dbias[classes])
         if dlogits.dtype != call.dtype and gemm.is_native(dlogits.device, call.dtype):
-            narrow = empty_logits(*dlogits.shape, call, call.dtype)
+            narrow = empty_logits(len(dlogits), dlogits.shape[1], call, call.dtype)
             dlogits = narrow[:, : dlogits.shape[1]].copy_(dlogits)
         aligned = gemm.class_spans(dlogits.shape[1], dlogits.device, call.dtype)
 

@@ -33,7 +33,7 @@ class Pass:
             name: rows.pack(getattr(call, name)) for name in ("target", "exclude", "row_weight")
         }
         self.call = call._replace(**packed)
-        if call.exclude is not None:
+        if self.call.exclude is not None:
             check_targets(self.call.exclude, -100, self.options.total_classes, "Class to exclude")
 
     def buffer(self, rows: list[slice], classes: list[slice], dtype: torch.dtype) -> Tensor:

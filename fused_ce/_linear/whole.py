@@ -49,8 +49,9 @@ def _logits(
     call: Call, options: Options, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: Any
 ) -> Tensor:
     if options.total_classes:
-        weight, bias = [x if x is None else x[: options.total_classes] for x in (weight, bias)]
-    operands = [hidden, weight.flatten(0, -2), None if bias is None else bias.flatten()]
+        real = slice(options.total_classes)
+        weight, bias = weight[real], None if bias is None else bias[real]
+    operands: Any = [hidden, weight.flatten(0, -2), None if bias is None else bias.flatten()]
     if (wide := logits_dtype(call, dtype)) != dtype or dtype != weight.dtype:
         operands = [x if x is None else x.to(dtype).to(wide) for x in operands]
     if wide != dtype and is_autocast(hidden.device):

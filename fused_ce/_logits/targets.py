@@ -120,7 +120,8 @@ def _merge(stats: Tensor, predictions: Tensor, options: Options) -> Piece:
 def merge(pieces: list[Piece], options: Options) -> Piece:
     if len(pieces) == 1:
         return pieces[0]
-    return _merge(*[torch.stack(field) for field in zip(*pieces, strict=True)], options)
+    stats, predictions = [torch.stack(field) for field in zip(*pieces, strict=True)]
+    return _merge(stats, predictions, options)
 
 
 def _merge_ranks(
@@ -153,7 +154,7 @@ def finish(
     gain, log_sum, x = gain_of(options), log_of_sum(excess), target_logits.T
     # Both terms are at most 0, so nothing cancels.
     distance = (capped(x, options) - capped(top_logit, options)).masked_fill_(x == top_logit, 0)
-    log_prob = (gain * distance - log_sum).masked_fill_(options.ignore_index == target.T, 0)
+    log_prob = (gain * distance - log_sum).masked_fill_(target.T.eq(options.ignore_index), 0)
     entropy = log_sum + gain * entropy_sum / (1 + excess)
     value = torch.cat([log_prob, entropy, gain * top + log_sum])
     # Backward needs three of the kernel's rows, and then the entropy and log_prob.

@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
-from torch.utils.flop_counter import FlopCounterMode
 
 from fused_ce.integrations.transformers import _form, fuse_lm_head
 
@@ -153,7 +152,7 @@ def stocks_own_loss(model, batch):
 @pytest.mark.parametrize("options", [{}, {"z_loss": 0.01}, {"label_smoothing": 0.2}])
 @pytest.mark.parametrize("how", ["tied", "capped", "LoRA", "hooked", "compiled"])
 def test_differentiable_metrics_train_beside_the_loss(how, options):
-    stock = make_model("gemma2" if how == "capped" else "gpt2")
+    stock = make_model("gpt2" if how == "tied" else "gemma2")
     if how == "LoRA":
         peft = pytest.importorskip("peft")
         settings = peft.LoraConfig(target_modules=["lm_head"], r=2, init_lora_weights=False)
@@ -186,11 +185,11 @@ def test_differentiable_metrics_take_few_gemms(frozen, entropy, most):
     model, batch = fuse_lm_head(make_model("llama"), metrics="differentiable"), make_batch(30)
     model.lm_head.requires_grad_(not frozen)
     batch["labels"] = batch["input_ids"]
-    with gpu_policy.policy("cpu", chunk_bytes=4096), FlopCounterMode(display=False) as counter:
+    with gpu_policy.policy("cpu", chunk_bytes=4096), gpu_policy.profiled() as seen:
         output = model(**batch)
         (output.log_prob.sum() + (output.entropy.sum() if entropy else 0)).backward()
-    counts = counter.get_flop_counts()["Global"]
-    assert sum(n for k, n in counts.items() if "fused_ce" in str(k)) == most * 2 * 270 * 16 * 101
+    of_the_head = [a[0] * a[1] * b[1] for a, b in seen.gemms if 101 in (*a, *b)]
+    assert sum(of_the_head) == most * 30 * 8 * 16 * 101  # 8 of 9 labels are predicted
 
 
 def test_the_manuals_trainer_with_a_loss_of_its_own(tmp_path):

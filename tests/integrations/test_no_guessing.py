@@ -166,7 +166,8 @@ def test_layers_that_are_compiled_leave_the_head_fused():
 
 def test_lora_on_the_head_with_few_tokens_takes_no_more_than_stock():
     settings = peft.LoraConfig(target_modules=["q_proj", "lm_head"], r=2, init_lora_weights=False)
-    stock = peft.get_peft_model(make_model("llama", vocab_size=8000, hidden_size=128), settings)
+    base = make_model("llama", vocab_size=8000, hidden_size=128, initializer_range=0.05)
+    stock = peft.get_peft_model(base, settings)
     model, batch = fuse_lm_head(copy.deepcopy(stock)), make_batch(1)
     assert_falls_back(model, stock, batch, "smaller than its head")
     ours, theirs = (

@@ -12,7 +12,6 @@ from torch.testing import assert_close
 
 from fused_ce.integrations.trl import patch_trl
 
-from ..support import gpu_policy
 from ..support.backends import operators_run
 from ..support.gpu_policy import policy, profiled
 from ..support.heads import make_head
@@ -140,7 +139,7 @@ def test_a_divergence_and_the_students_entropy(beta, count, masked):
 
 @pytest.mark.parametrize("rows", [48, 400])
 @pytest.mark.parametrize("head_is", ["bfloat16", "frozen", "under autocast", "cast to float32"])
-@gpu_policy.policy("cpu")  # 16-bit GEMMs round the logits' gradient, where trl's are in float32
+@policy("cpu")  # 16-bit GEMMs round the logits' gradient, where trl's are in float32
 def test_bfloat16_is_at_least_as_accurate_as_trl(head_is, rows):
     hidden, weight, bias, target = make_head((rows,), 32, 600, torch.bfloat16)
     teacher = [x.detach() for x in make_head((rows,), 16, 600, torch.bfloat16)[:3]]

@@ -31,7 +31,7 @@ class Form(NamedTuple):
     gemm_dtype: torch.dtype
     dtype: torch.dtype
     device: torch.device
-    is_small: bool  # the logits take less memory than a copy of the weight would
+    is_small: bool  # the logits take less memory than a copy of the weight, which is large
     scale: float = 1.0
     cap: float | None = None
     class_dim: int = -1  # counted from the end; `hidden` has its features there

@@ -19,7 +19,7 @@ from ..._compat import (
     saved_tensor_hooks,
     size_hint,
 )
-from ..._device import product_dtype
+from ..._device import policy_for, product_dtype
 from . import _sharding
 from ._foreign import has_foreign_hook, is_foreign
 from ._form import Form
@@ -90,6 +90,7 @@ def _product(step: HeadStep, hidden: Tensor, weight: Tensor, bias: Tensor | None
     bias = None if bias is None else bias.to(dtype, copy=True)
     if not torch.compiler.is_compiling():
         weight = weight[...]  # a view outlives `weight.data = ...`
+    is_small &= weight.numel() * dtype.itemsize > policy_for(weight.device).least_scratch_bytes
     logits = defer(step, Form(hidden, weight, bias, dtype, dtype, hidden.device, is_small))
     if at_once:
         value_of(logits)

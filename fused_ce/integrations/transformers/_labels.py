@@ -85,12 +85,14 @@ def _adopt(tensor: Any, step: Step) -> None:
     """Labels have been written into this tensor, so it is labels from here on."""
     if torch.compiler.is_compiling() or type(tensor) not in (Tensor, Labels):
         return
-    plain, root = unmarked(tensor).detach(), root_of(unmarked(tensor))
-    if plain.dtype in ID_DTYPES:
+    root: Any = root_of(unmarked(tensor))
+    if root.dtype in ID_DTYPES:
         for each in (root, tensor):  # where a view lies in its base is not known here
             alias = unmarked(each).detach()
             each.__class__, each.step, each.plain, each.origins = Labels, step, alias, None
-        tensor.origins = torch.zeros_like(plain, dtype=torch.int64) if root is tensor else None
+        tensor.origins = (
+            torch.zeros_like(tensor.plain, dtype=torch.int64) if root is tensor else None
+        )
 
 
 def _follow(name: str, function: Any, args: Any, kwargs: Any, result: Any) -> Any:

@@ -78,7 +78,7 @@ def fused_stock_loss(
     stock: Any, shifts: bool, logits: Tensor, labels: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
     """transformers' causal or masked loss. Against the labels, it makes no float32 logits."""
-    given = {"ignore_index": -100, **dict(zip(_STOCK_ARGUMENTS, args, strict=False)), **kwargs}
+    given: Any = {"ignore_index": -100, **dict(zip(_STOCK_ARGUMENTS, args, strict=False)), **kwargs}
     classes, count, ignored, shifted = [given.get(name) for name in _STOCK_ARGUMENTS]
     target = shifted if shifts else labels
     if logits is not None and not isinstance(labels if target is None else target, Labels):

@@ -161,7 +161,7 @@ def fused_class(base: Any) -> Any:
             return chosen
 
         members["loss_function"] = property(loss_function, base.loss_function.fset)
-    fused: Any = _metaclass(type(base))(base.__name__, (base,), members)
+    fused: Any = _metaclass(base.__class__)(base.__name__, (base,), members)
     return fused
 
 
