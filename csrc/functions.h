@@ -47,7 +47,13 @@ FCE_INLINE F splat(float x) {
   return x - F{};
 }
 
-// The conditional operator, which no class can overload.
+// The conditional operator, which no class can overload. A CUDA thread may skip the other side.
+#ifdef __CUDACC__
+#define FCE_SELECT(condition, a, b) ((condition) ? (a) : (b))
+#else
+#define FCE_SELECT(condition, a, b) select(condition, a, b)
+#endif
+
 template <class Condition, class F>
 FCE_INLINE F select(Condition condition, F a, F b) {
   return condition ? a : b;
@@ -76,7 +82,7 @@ FCE_INLINE F log1p_small(F x) {
 template <class F>
 FCE_INLINE Logarithm<F> log_of(const Ratio<F>& x) {
   const Split<F> split = Math<F>::split(x.value);
-  const F rest = select(split.exponent == 0.f, x.minus_one, split.mantissa - 1.f);
+  const F rest = FCE_SELECT(split.exponent == 0.f, x.minus_one, split.mantissa - 1.f);
   return {split.exponent, log1p_small(rest)};
 }
 

@@ -320,13 +320,13 @@ FCE_INLINE F dense_gradient(const Problem& p, const Coefficients<F>& c, const El
   const F d = element.u - c.max, teacher_d = element.soft_target - c.teacher_max;
   const F e = scaled_exp(p, d);
   F of_exp = c.of_exp;
-  if constexpr (K == Kind::kToken) of_exp += c.of_log * select(e > 0.f, d, F{});
+  if constexpr (K == Kind::kToken) of_exp += c.of_log * FCE_SELECT(e > 0.f, d, F{});
   if constexpr (K == Kind::kMixture) {
     const F log2_ratio = teacher_lead(p, d, teacher_d) * p.gain_log2e + c.log2_sum_ratio;
     if (p.one_minus_beta == 0.f) {  // in reverse KL the mixture is the teacher
-      of_exp += c.of_log * kLn2 * select(e > 0.f, log2_ratio, F{});
+      of_exp += c.of_log * kLn2 * FCE_SELECT(e > 0.f, log2_ratio, F{});
       // A certain class's log-ratio is the divergence, however large: only their rounding is left.
-      of_exp = select(e > c.nearly_all, 0.f * of_exp, of_exp);
+      of_exp = FCE_SELECT(e > c.nearly_all, 0.f * of_exp, of_exp);
     } else {
       of_exp += c.of_log * Mixture<F>(p, log2_ratio).log_mixture.value();
     }

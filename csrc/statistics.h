@@ -61,7 +61,7 @@ struct Element {
 
   template <class Condition>
   FCE_INLINE void omit_if(Condition is_target) {
-    omission = select(is_target, splat<F>(-kInfinity), F{});
+    omission = FCE_SELECT(is_target, splat<F>(-kInfinity), F{});
   }
 };
 
@@ -157,17 +157,18 @@ FCE_INLINE Sums<F> shift(const Problem& p, const Sums<F>& s, F d, F teacher_d, F
   if constexpr (K == Kind::kGeneral) {
     out.at[kGap] = s.at[kGap] - s.at[kMass] * d;
   } else if constexpr (K == Kind::kToken) {
-    out.at[kEntropySum] = select(e > 0.f, e * (s.at[kEntropySum] - s.at[kSum] * d), F{});
+    out.at[kEntropySum] = FCE_SELECT(e > 0.f, e * (s.at[kEntropySum] - s.at[kSum] * d), F{});
   } else if constexpr (K == Kind::kDivergence) {
     const F teacher_e = teacher_exp(p, teacher_d);
     const F lead = teacher_lead(p, d, teacher_d), log_ratio = lead * -p.gain;
     out.at[kTeacherSum] = teacher_e * s.at[kTeacherSum];
-    out.at[kLogRatioSum] = select(out.at[kTeacherSum] > 0.f,
-                                  teacher_e * (s.at[kLogRatioSum] + s.at[kTeacherSum] * lead), F{});
+    out.at[kLogRatioSum] =
+        FCE_SELECT(out.at[kTeacherSum] > 0.f,
+                   teacher_e * (s.at[kLogRatioSum] + s.at[kTeacherSum] * lead), F{});
     out.at[kSumDifference] =
-        select(within(log_ratio, 0.25f),
-               teacher_e * (s.at[kSumDifference] + s.at[kSum] * expm1_small(log_ratio)),
-               out.at[kSum] - out.at[kTeacherSum]);
+        FCE_SELECT(within(log_ratio, 0.25f),
+                   teacher_e * (s.at[kSumDifference] + s.at[kSum] * expm1_small(log_ratio)),
+                   out.at[kSum] - out.at[kTeacherSum]);
   }
   return out;
 }

@@ -126,8 +126,12 @@ def check_memory(tensor: Tensor) -> None:
         raise _changed(f"of shape {list(tensor.shape)} has had its memory freed")
 
 
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.dim() > 1 else tensor.detach()[None]
+
+
 def empty_sample(*tensors: Tensor | None) -> Tensor:
-    given = [torch.atleast_2d(x) for x in tensors if x is not None]
+    given = [_as_rows(x) for x in tensors if x is not None]
     size = sum(math.prod(x.shape[:-1]) + x.shape[-1] for x in given)
     return given[0].new_empty(size, dtype=torch.float32)
 
@@ -136,7 +140,7 @@ def sample_of(*tensors: Tensor | None) -> Tensor:
     """Each one's first row and column: a change to any whole row or column meets them."""
     out, given = (
         empty_sample(*tensors),
-        [torch.atleast_2d(x.detach()) for x in tensors if x is not None],
+        [_as_rows(x) for x in tensors if x is not None],
     )
     if not all(x.numel() for x in given):
         return out.zero_()

@@ -48,9 +48,8 @@ def hardware(device: torch.device) -> str:
 def is_out_of_memory(error: Exception) -> bool:
     """Only a GPU's caching allocator has a type for it. The driver, cuBLAS and the CPU say so."""
     words = "out of memory|ALLOC_FAILED|can't allocate memory"
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(
-        re.search(words, str(error))
-    )
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or bool(re.search(words, str(error)))
 
 
 def _clock(device: torch.device) -> float:

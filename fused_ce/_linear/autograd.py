@@ -206,8 +206,6 @@ class _LinearLoss(torch.autograd.Function):
         call = replace(others, hidden=hidden, weight=weight, bias=bias)
         results, kept = operators.forward(call, options)
         tensors = _tensors(call)
-        if torch.compiler.is_compiling():  # it has no backward but the first
-            tensors |= {k: _blank(x) for k, x in tensors.items() if k in _unread(call, options)}
         save(ctx, *tensors.values(), *kept, reads_all=False)
         ctx.call, ctx.names = replace(call, **dict.fromkeys(tensors)), list(tensors)
         ctx.options, ctx.around_backward, ctx.is_spent = options, around_backward, False

@@ -58,23 +58,21 @@ def linear_kl_div(
     the student's cross-entropy, which takes no temperature. A label of -100 masks its position.
     Rows of either weight from `vocab_size` on are padding.
     """
-    keywords = dict(locals())
-    head = {name: keywords[name] for name in _OF_THE_HEADS}
+    head = {name: value for name, value in dict(locals()).items() if name in _OF_THE_HEADS}
     call, options = checked_call(input, linear_weight, DIVERGENCE, **head)
     teacher_dtype = check_head(target_input, target_weight, target_bias, TEACHER)
     check_logits_dtype(teacher_dtype, logits_dtype)
     _check_pair(call, target_input, target_weight, vocab_size)
     check_reduction(reduction, denominator)
     check_mask(mask, input.shape[:-1], input.device)
-    shares = [check_number(name, keywords[name], True) for name in ("kl_weight", "ce_weight")]
+    soft = check_number("kl_weight", kl_weight, zero_allowed=True)
+    hard = check_number("ce_weight", ce_weight, zero_allowed=True)
     target = mix = None
     if labels is not None:
         check_index_target(labels, input.shape[:-1], input.device, name="labels")
-        target, mix = labels.long(), torch.stack([on_device(each, input) for each in shares])
-    elif shares != [1, 1]:
-        raise ValueError(
-            "kl_weight and ce_weight need labels. Pass them, or scale the loss yourself"
-        )
+        target, mix = labels.long(), torch.stack([on_device(soft, input), on_device(hard, input)])
+    elif soft != 1 or hard != 1:
+        raise ValueError("kl_weight and ce_weight need labels. Pass them, or scale the loss")
     if mask is not None:
         target = torch.where(mask, 0 if target is None else target, -100)
     call = replace(

@@ -80,14 +80,12 @@ def run_forward(call: Call, options: Options) -> tuple[Results, Kept]:
     if is_early:
         upstream, unit = loss_scale.in_units(call, options, run.early_upstream())
     if call.keeps == "sums":
-        sums = Sums(
-            call, rows, grid._replace(scratch=plan.scratch_bytes(call)), unit, Gradients(*kept[3:])
-        )
+        roomy = grid._replace(scratch=plan.scratch_bytes(call))
+        sums = Sums(call, rows, roomy, unit, Gradients(*kept[3:]))
     buffer = None
     if kept.logits is None or kept.logits.dtype != logits_dtype(call):
-        buffer = run.buffer(
-            grid.rows, [run.all_classes] if is_early else grid.classes, logits_dtype(call)
-        )
+        widths = [run.all_classes] if is_early else grid.classes
+        buffer = run.buffer(grid.rows, widths, logits_dtype(call))
 
     def place(span: slice, classes: slice) -> Tensor:
         if buffer is None:

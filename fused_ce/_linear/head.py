@@ -144,9 +144,8 @@ def with_target(
         )
     check_matrix("linear_weight", call.weight, may_be_empty=True)
     count = exclude.shape[-1:] if isinstance(exclude, Tensor) and exclude.dim() else (1,)
-    check_index_target(
-        exclude, (*call.hidden.shape[:-1], *count), call.hidden.device, name="exclude"
-    )
+    shape = (*call.hidden.shape[:-1], *count)
+    check_index_target(exclude, shape, call.hidden.device, name="exclude")
     exclude = exclude.long()
     if target is not None and exclude.numel():
         own = target if options.task == TOKEN_STATS else target[..., None]

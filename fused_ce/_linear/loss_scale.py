@@ -38,11 +38,8 @@ def _gradient_bound(call: Call, options: Options, upstream: Upstream) -> Tensor:
 def _loss_bound(call: Call, options: Options) -> Tensor | float:
     if options.task == DIVERGENCE:
         of_beta = {0.0: 1.0, 1.0: _OF_REVERSE_KL}.get(options.beta, _OF_JENSEN_SHANNON)
-        return (
-            of_beta
-            if call.mix is None
-            else call.mix[0] * of_beta + call.mix[1] * options.temperature
-        )
+        mix = call.mix
+        return of_beta if mix is None else mix[0] * of_beta + mix[1] * options.temperature
     mass: Tensor | float = 1.0
     if call.probabilities is not None:  # which need not sum to 1
         mass = torch.linalg.vector_norm(call.probabilities, 1, dim=1).float().clamp(min=1) * 1.01
@@ -69,9 +66,17 @@ def shares_of_states(call: Call, rows: Rows, unit: Tensor) -> tuple[Tensor, floa
     Returns what multiplies each row's states, and what then multiplies the GEMM's product. In
     float16 the first takes the states to the top of their range.
     """
-    if call.dtype != torch.float16 or not unit.numel() or not call.hidden.numel():
+    is_capturing = policy_for(unit.device).is_capturing()
+    if (
+        not unit.numel()
+        or not call.hidden.numel()
+        or (is_capturing and call.dtype != torch.float16)
+    ):
         return unit, 1.0
+    if call.dtype != torch.float16:  # the kept rows share one unit, which then rounds no state
+        common = unit.gather(0, unit.abs().argmax(0, keepdim=True)).item() or 1.0
+        return unit / common, common
     states = rows.pack(torch.linalg.vector_norm(call.hidden, torch.inf, dim=1, keepdim=True))
     alpha = _power_of_two_above(unit.abs() * states).max() / _LARGEST
     # A GEMM applies a number for nothing, but a CUDA graph cannot wait for one.
-    return unit / alpha, alpha if policy_for(unit.device).is_capturing() else alpha.item()
+    return unit / alpha, alpha if is_capturing else alpha.item()

@@ -54,10 +54,8 @@ class RecordOperator:
             call, *others = _records(takes, fields)
             device = call.hidden.device
             # Without autocast, and without autograd, which is on when a traced graph is replayed.
-            plain = (
-                torch.autocast(device.type, enabled=False) if is_autocast(device) else nullcontext()
-            )
-            with plain, torch.no_grad():
+            plain = torch.autocast(device.type, enabled=False) if is_autocast(device) else None
+            with plain or nullcontext(), torch.no_grad():
                 return tuple(itertools.chain(*function(call, options, *others)))
 
         def count_flops(options: str, *fields: Any, **_: Any) -> int:

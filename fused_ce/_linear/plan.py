@@ -140,9 +140,8 @@ def _rows_in_a_chunk(call: Call, options: Options, count: int) -> int:
         for rows, wide in sums
         if rows * features * wide.itemsize < positions * classes * dtype.itemsize
     )
-    room = (
-        whole - min(excess, whole // 2) + max(policy.least_scratch_bytes, whole // _SCRATCH_SHARE)
-    )
+    temporary = max(policy.least_scratch_bytes, whole // _SCRATCH_SHARE)
+    room = whole - min(excess, whole // 2) + temporary
     most = call.chunk_size or policy.chunk_bytes // max(1, row_bytes)
     return max(1, min(most, room // max(1, row_bytes)))
 

@@ -91,9 +91,8 @@ class Sums:
                 states = self._states(span, features)
                 for at in aligned:
                     out = self.total[at, features]
-                    self._multiply(
-                        dlogits[:, at].T, states, out, out if span.start else None, self.alpha
-                    )
+                    start = out if span.start else None
+                    self._multiply(dlogits[:, at].T, states, out, start, self.alpha)
                 del states  # before the next are made
             if is_apart and span.stop == self.rows.count:
                 dweight[classes] = self.total
@@ -152,9 +151,8 @@ def scaled(total: Tensor | None, factor: Tensor | None, dtype: torch.dtype) -> T
         # In one pass. A 0-d factor would be rounded to the sum's dtype.
         return torch.mul(total, factor if factor.dim() else factor.view(1), out=out)
     if factor is not None and factor.dim():  # a CPU copies each operand that has another dtype
-        for at in gemm.spans(
-            len(total), policy.least_scratch_bytes // (8 * max(1, total.shape[1]))
-        ):
+        step = policy.least_scratch_bytes // (8 * max(1, total.shape[1]))
+        for at in gemm.spans(len(total), step):
             total[at].mul_(factor[at])
     elif factor is not None:
         total.mul_(factor)

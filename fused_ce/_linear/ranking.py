@@ -42,9 +42,8 @@ def allocate(call: Call, options: Options, wanted: Wanted) -> list[TopK]:
     shape = (call.hidden.shape[0], wanted.k)
     classes = call.hidden.new_full(shape, -100, dtype=torch.int64)
     log_prob = call.hidden.new_zeros(shape, dtype=statistics_dtype(call.dtype))
-    return [
-        TopK(classes, log_prob, None if call.target is None else classes.new_full(shape[:1], -1))
-    ]
+    rank = None if call.target is None else classes.new_full(shape[:1], -1)
+    return [TopK(classes, log_prob, rank)]
 
 
 def run_top_k(call: Call, options: Options, wanted: Wanted) -> list[TopK]:
@@ -53,10 +52,8 @@ def run_top_k(call: Call, options: Options, wanted: Wanted) -> list[TopK]:
     run = Pass(call._replace(float32_logits=True, chunk_size=max(64, most_rows)), options)
     if call.target is not None:
         check_targets(call.target, options.ignore_index, run.options.total_classes)
-    (results,), buffer = (
-        allocate(call, options, wanted),
-        run.buffer(*run.grid[:2], logits_dtype(call)),
-    )
+    (results,) = allocate(call, options, wanted)
+    buffer = run.buffer(run.grid.rows, run.grid.classes, logits_dtype(call))
     for span in run.grid.rows:
         for tensor, values in zip(results, _of_a_block(run, span, buffer, wanted.k), strict=True):
             if tensor is not None and values is not None:
@@ -84,9 +81,8 @@ def _of_a_block(run: Pass, span: slice, buffer: Tensor, k: int) -> TopK:
             targets.write_columns(logits, target - at.start, own)
         runs = _in_runs(logits, k)
         values, columns = _candidates(runs, k)
-        best, classes = _largest(
-            torch.cat([best, values], 1), torch.cat([classes, columns + at.start], 1), k
-        )
+        classes = torch.cat([classes, columns + at.start], 1)
+        best, classes = _largest(torch.cat([best, values], 1), classes, k)
         # As the kernel's target, the likeliest so far keeps its digits in a confident row.
         placed, leader = options._replace(class_offset=at.start), classes[:, :1].contiguous()
         pieces.append(targets.read(call.backend, logits, leader, placed, best[:, :1])[0])

@@ -68,9 +68,7 @@ class Loss(Term):
         soft = tile.teacher if self.options.task == DIVERGENCE else None
         if self.call.probabilities is not None:
             soft = self.call.probabilities[self.span, tile.classes]
-            soft = (
-                soft if soft.stride(1) == 1 else soft.clone(memory_format=torch.contiguous_format)
-            )
+            soft = soft if soft.stride(1) == 1 else soft.new_empty(soft.shape).copy_(soft)
         target = None if self.call.target is None else self.target
         inputs = Inputs(tile.logits, target, soft, self.call.class_weight)
         return self.call.backend, inputs, self.placed(tile)
@@ -122,12 +120,21 @@ class TokenStats(Term):
     def is_trained(self) -> bool:
         return any(x is not None for x in self.upstream[1:])
 
+    def _kernel_suffices(self, tile: Tile) -> bool:
+        has_whole_rows = tile.logits.shape[1] == self.options.total_classes
+        return self.target.shape[1] == 1 and has_whole_rows and self.call.group is None
+
     def read(self, tile: Tile) -> None:
         backend, logits, options = self.call.backend, tile.logits, self.placed(tile)
-        if not self.pieces:
-            self.logits = targets.no_logits(logits, self.target, options, 0)
-        piece, self.logits = targets.read(backend, logits, self.target, options, self.logits)
-        self.pieces.append(piece)
+        piece: Any
+        if self._kernel_suffices(tile):
+            piece = operators.forward(backend, Inputs(logits, self.target.view(-1)), options)
+            self.found = targets.with_saved(piece.value, piece.stats, piece.prediction)
+        else:
+            if not self.pieces:
+                self.logits = targets.no_logits(logits, self.target, options, 0)
+            piece, self.logits = targets.read(backend, logits, self.target, options, self.logits)
+            self.pieces.append(piece)
         if self.call.reports_log_collision:  # the top class's term is left out, to keep the digits
             top, unused = piece.prediction[:, None], logits[:, :1]
             both = (options, _doubled(options))
@@ -139,8 +146,9 @@ class TokenStats(Term):
             self.totals.append(torch.cat([targets.capped(x, options).sum(1) for x in blocks]))
 
     def merge(self) -> None:
-        whole, group = targets.merge(self.pieces, self.options), self.call.group
-        self.found = targets.finish(whole, self.logits, self.target, self.options, group)
+        if self.pieces:
+            whole, group = targets.merge(self.pieces, self.options), self.call.group
+            self.found = targets.finish(whole, self.logits, self.target, self.options, group)
         self.stats = self.found.stats
 
     def results(self, others: Results) -> Results:
@@ -150,10 +158,9 @@ class TokenStats(Term):
             per_class = gain_of(options) / options.total_classes
             found = found._replace(mean_logit=torch.stack(self.totals).sum(0) * per_class)
         if self.of_the_top:  # doubling the logits squares each term of the sum
-            pairs = zip(
-                zip(*self.of_the_top, strict=True), (options, _doubled(options)), strict=True
-            )
-            single, double = (targets.merge([*x], each).stats[1].log1p() for x, each in pairs)
+            both = zip(*self.of_the_top, strict=True)
+            merged = map(targets.merge, map(list, both), (options, _doubled(options)))
+            single, double = (each.stats[1].log1p() for each in merged)
             found = found._replace(log_collision=double - 2 * single)
         return found
 
@@ -167,6 +174,11 @@ class TokenStats(Term):
         if self.is_in_forward:  # the targets' columns would be rounded before they cancel
             upstream = dense(self.upstream, self.target[:, :1])
             gradient = targets.Gradient(stats, upstream, out.new_zeros(()))
+        elif self._kernel_suffices(tile):
+            inputs = Inputs(tile.logits, self.target.view(-1))
+            upstream = dense(self.upstream, self.target)
+            operators.backward(backend, inputs, options, stats, upstream, out)
+            return
         else:
             gradient = self._gradient
         targets.write_gradient(backend, tile.logits, self.target, options, gradient, out)
@@ -184,17 +196,13 @@ def dense(upstream: Upstream, target: Tensor) -> Tensor:
     given, (positions, count) = upstream[1:], target.shape
     zero = next(x for x in given if x is not None).new_zeros(())
     pairs = zip(given, (count, 1, 1), strict=True)
-    return torch.cat(
-        [(zero.expand(positions, n) if x is None else x.view(-1, n)).T for x, n in pairs]
-    )
+    rows = [(zero.expand(positions, n) if x is None else x.view(-1, n)).T for x, n in pairs]
+    return torch.cat(rows)
 
 
 def _options_of_terms(call: Call, options: Options) -> list[tuple[Options, int]]:
     """Each with the number of statistics that it saves for a row."""
-    _, ignore_index, offset, total = options[:4]
-    plain = Options(
-        CROSS_ENTROPY, ignore_index, offset, total, 0.0, options.logit_scale, options.softcap
-    )
+    plain = options._replace(task=CROSS_ENTROPY, label_smoothing=0.0, z_loss=0.0)
     size = 0 if is_fused(call, options) else statistics_rows(options.task)
     found = [] if options.task == TOKEN_STATS else [(options, size)]
     if call.mix is not None:  # the labels' cross-entropy takes no temperature

@@ -29,10 +29,8 @@ class Pass:
         self.grid = plan.grid_for(call, self.options, rows.count)
         self.all_classes = slice(0, self.grid.classes[-1].stop)
         self.head = Head(call.weight, call.bias, call.dtype, call.float32_bias)
-        packed = {
-            name: rows.pack(getattr(call, name)) for name in ("target", "exclude", "row_weight")
-        }
-        self.call = call._replace(**packed)
+        names = ("target", "exclude", "row_weight")
+        self.call = call._replace(**{name: rows.pack(getattr(call, name)) for name in names})
         if self.call.exclude is not None:
             check_targets(self.call.exclude, -100, self.options.total_classes, "Class to exclude")
 
@@ -68,9 +66,7 @@ class Pass:
     def kept_logits(self, kept: Kept, span: slice, classes: slice) -> Tensor:
         """c rows of the weight's gradient have room for many rows of those c classes' logits."""
         assert kept.logits is not None
-        under = (
-            plan.rows_under_dweight(self.call, self.options) if self.call.keeps == "overlay" else 0
-        )
+        under = 0 if kept.dweight is None else plan.rows_under_dweight(self.call, self.options)
         if kept.dweight is None or span.start >= under:
             return kept.logits[span.start - under : span.stop - under, classes]
         return kept.dweight[classes].view(kept.logits.dtype).view(under, length(classes))[span]

@@ -24,10 +24,10 @@ def is_needed(call: Call, *others: object) -> bool:
     """`others` are operands that the call does not hold."""
     hidden, weight, soft = call.hidden, call.weight, call.probabilities
     is_irregular = weight.dim() > 2 or weight.shape[0] == 0 or hidden.layout != torch.strided
-    others = (call.teacher_dtype, None if soft is None else soft.dtype)
+    dtypes = (call.teacher_dtype, None if soft is None else soft.dtype)
     return (
         is_irregular
-        or (torch.float64 in others and call.dtype != torch.float64)
+        or (torch.float64 in dtypes and call.dtype != torch.float64)
         or needs_gradient(soft, call.class_weight, *others)
         or needs_plain_torch(*call, *others) is not None
     )
@@ -123,9 +123,8 @@ def results(call: Call, options: Options, reduction: Reduction, trains_stats: bo
         unplaced = replace(options, total_classes=0)
         loss = divergence(logits, _logits(call, options, *head), axis, unplaced, *how)
         if call.mix is not None:
-            loss = call.mix[0] * loss + call.mix[1] * _cross_entropy(
-                call, options, reduction, logits
-            )
+            hard = _cross_entropy(call, options, reduction, logits)
+            loss = call.mix[0] * loss + call.mix[1] * hard
     elif options.task != TOKEN_STATS:
         loss = _cross_entropy(call, options, reduction, logits)
     if not has_stats(call, options):
@@ -133,23 +132,19 @@ def results(call: Call, options: Options, reduction: Reduction, trains_stats: bo
 
     assert call.target is not None
     is_trained = trains_stats or options.task == TOKEN_STATS
-    stats = token_stats(
-        logits if is_trained else logits.detach(), call.target, dim=axis, **_numbers(options)
-    )
+    logits = logits if is_trained else logits.detach()
+    stats = token_stats(logits, call.target, dim=axis, **_numbers(options))
     kept = kept_positions(call.target, options)
     entropy, logsumexp = [torch.where(kept, x, 0) for x in (stats.entropy, stats.logsumexp)]
-    return Results(
-        loss, stats.log_prob, entropy, logsumexp, torch.where(kept, stats.prediction, -1)
-    )
+    return Results(loss, stats.log_prob, entropy, logsumexp, stats.prediction.where(kept, -1))
 
 
 def top_k(call: Call, options: Options, k: int) -> TopK:
     logits = logits_of(call, options).detach()
     order, rank = logits.argsort(descending=True, stable=True), None
     if call.exclude is not None:  # those go last, and become padding
-        is_gone, places = (
-            _excluded(call.exclude, order.shape[-1]).gather(-1, order).sort(stable=True)
-        )
+        is_gone = _excluded(call.exclude, order.shape[-1]).gather(-1, order)
+        is_gone, places = is_gone.sort(stable=True)
         order = order.gather(-1, places).masked_fill(is_gone, -100)
     if call.target is not None:
         if not needs_plain_torch(call.target):

@@ -127,9 +127,8 @@ def cross_entropy(
         if is_torchs_loss:
             return loss if out_dtype is None else loss.to(out_dtype)
     divisor = None if denominator is None else on_device(denominator, input)
-    loss = reference.cross_entropy(
-        input, target, plan.options, dim, reduction, weight, sample_weight, divisor
-    )
+    input, how = dtensor.with_whole_rows(input, plan.axis), (plan.options, dim, reduction)
+    loss = reference.cross_entropy(input, target, *how, weight, sample_weight, divisor)
     return loss.to(plan.dtype)
 
 

@@ -46,9 +46,8 @@ def capped(x: Tensor, options: Options) -> Tensor:
 def columns_of(target: Tensor, options: Options) -> Tensor:
     """Counted from the piece's first class. An ignored target is in no piece."""
     columns = target - options.class_offset if options.class_offset else target
-    return (
-        columns if options.ignore_index < 0 else columns.where(target != options.ignore_index, -1)
-    )
+    is_a_class = options.ignore_index >= 0
+    return columns.where(target != options.ignore_index, -1) if is_a_class else columns
 
 
 def _gather(logits: Tensor, columns: Tensor) -> Tensor:
@@ -98,9 +97,8 @@ def read(
     inside = columns.clamp(0, logits.shape[-1] - 1)
     x, here = _gather(logits, inside), inside == columns
     # Only the likeliest target can be confident, and the kernel keeps it out of its sum.
-    found = operators.forward(
-        backend, Inputs(logits, _likeliest(target, x, here).view(-1)), options
-    )
+    leader = _likeliest(target, x, here).view(-1)
+    found = operators.forward(backend, Inputs(logits, leader), options)
     column: Any = found.prediction
     stats = torch.cat([found.stats[:3], _gather(logits, column[:, None]).T])
     return Piece(stats, column + options.class_offset), torch.where(here, x, target_logits)
@@ -143,6 +141,11 @@ _MERGE_RANKS = Operator(
 )
 
 
+def with_saved(value: Tensor, stats: Tensor, prediction: Tensor | None) -> Results:
+    """Backward needs three of the kernel's rows, and then the entropy and log_prob."""
+    return Results(value, torch.cat([stats[:3], value[-2:-1], value[:-2]]), prediction=prediction)
+
+
 def finish(
     piece: Piece, target_logits: Tensor, target: Tensor, options: Options, group: str | None
 ) -> Results:
@@ -156,9 +159,7 @@ def finish(
     distance = (capped(x, options) - capped(top_logit, options)).masked_fill_(x == top_logit, 0)
     log_prob = (gain * distance - log_sum).masked_fill_(target.T.eq(options.ignore_index), 0)
     entropy = log_sum + gain * entropy_sum / (1 + excess)
-    value = torch.cat([log_prob, entropy, gain * top + log_sum])
-    # Backward needs three of the kernel's rows, and then the entropy and log_prob.
-    return Results(value, torch.cat([stats[:3], entropy, log_prob]), prediction=prediction)
+    return with_saved(torch.cat([log_prob, entropy, gain * top + log_sum]), stats, prediction)
 
 
 def sum_over_repeats(values: Tensor, target: Tensor, classes: int) -> Tensor:
@@ -182,10 +183,8 @@ def gradient(
     own = dlog_prob = torch.where(kept, dlog_prob, 0)
     total, of_softmax = dlog_prob.sum(1, keepdim=True), dlogsumexp
     if target.shape[1] > 1:
-        own, is_likeliest = (
-            sum_over_repeats(own, target, classes),
-            target == _likeliest(target, log_prob, kept),
-        )
+        own = sum_over_repeats(own, target, classes)
+        is_likeliest = target == _likeliest(target, log_prob, kept)
         # For the likeliest, `total - own` would leave a rounding error beside a tiny gradient.
         rest = dlog_prob.masked_fill(is_likeliest, 0).sum(1, keepdim=True)
         of_softmax = dlogsumexp - torch.where(is_likeliest, rest, total - own)

@@ -56,6 +56,7 @@ def of_logits(
     if plan.path is Path.COMPOSED:
         if not needs_plain_torch(input, target):  # or else gather reports it, in its own words
             check_targets(ids, options.ignore_index, input.shape[axis])
+        input = dtensor.with_whole_rows(input, axis)
         values = reference.token_stats(input.movedim(axis, -1), ids, options)
         return from_rows(values, input.argmax(axis), target)
     ids = exchange.agree(shard, options, ids, input.shape[axis], input.dtype.itemsize)

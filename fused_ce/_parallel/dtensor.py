@@ -41,17 +41,24 @@ def is_class_sharded(input: Any, target: Any, weight: Any, dim: int | None) -> b
     )
 
 
+def with_whole_rows(logits: Any, axis: int) -> Tensor:
+    """For torch's operations, some of which fail on a DTensor whose classes are split."""
+    if not is_dtensor(logits):
+        return logits
+    from torch.distributed.tensor import Replicate
+
+    kept = [Replicate() if each.is_shard(axis) else each for each in logits.placements]
+    return logits.redistribute(placements=kept)
+
+
 def on_shards(
     function: Callable[..., Any], input: Any, target: Tensor, dim: int | None, **options: Any
 ) -> Any:
     """Runs a vocabulary-parallel function. Its tensor, or named tuple of them, is replicated."""
     from torch.distributed.tensor import DTensor, Replicate
 
-    mesh, mesh_dim, axis = (
-        input.device_mesh,
-        _class_mesh_dim(input, dim),
-        class_dim(input.dim(), dim),
-    )
+    mesh, mesh_dim = input.device_mesh, _class_mesh_dim(input, dim)
+    axis = class_dim(input.dim(), dim)
     size, ranks = input.shape[axis], mesh.size(mesh_dim)
     # Shard splits as torch.chunk does.
     start = min(size, (size + ranks - 1) // ranks * mesh.get_local_rank(mesh_dim))

@@ -101,8 +101,8 @@ def on_counting():
             hidden, weight[mine], target, chunk_size=3, **where
         )
     )
-    # One to compare arguments, and one for each chunk of the six kept rows.
-    assert forward == ["gloo:all_gather"] * 3, forward
+    # One to compare arguments, and one for each block of three of the eight rows.
+    assert forward == ["gloo:all_gather"] * 4
     assert collectives(loss.backward)[1] == ["gloo:all_reduce"]
 
 

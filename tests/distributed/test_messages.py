@@ -6,10 +6,10 @@ import torch
 from fused_ce._kernels import operators
 from fused_ce._kernels.arguments import HEADER, Inputs, Options
 from fused_ce._kernels.checks import headers_of
-from fused_ce._parallel.exchange import local_statistics
 
 from ..support.backends import KERNELS, off_the_gpu
 from ..support.oracle import assert_loss, composed, make_logits, make_target, make_weight, wide
+from ..support.ranks import local_statistics
 
 # Not in the order of their columns, and one is empty.
 SHARDS = [(4, 11), (0, 4), (4, 4)]

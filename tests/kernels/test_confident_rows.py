@@ -9,9 +9,9 @@ import torch
 import fused_ce
 from fused_ce._kernels import operators, reference
 from fused_ce._kernels.arguments import TOKEN_STATS, Inputs, Options
-from fused_ce._parallel.exchange import local_statistics
 
 from ..support.oracle import assert_within, make_upstream, make_weight, transformed, wide
+from ..support.ranks import local_statistics
 from ..support.transforms import with_jit
 
 # Of the target over all other classes together, in nats. At 55, the loss is 1e-24.

@@ -16,7 +16,7 @@ from ..support.oracle import DTYPES, check, make_logits, make_target, make_weigh
 # Operations that only allocate, or that make a view.
 WITHOUT_A_LAUNCH = {
     *("empty", "empty_like", "empty_strided", "new_empty", "to"),
-    *("alias", "as_strided", "detach", "reshape", "transpose", "view"),
+    *("alias", "as_strided", "detach", "reshape", "transpose", "view", "_lazy_clone"),
 }
 
 

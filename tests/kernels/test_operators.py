@@ -15,7 +15,6 @@ from fused_ce._kernels.arguments import (
     Options,
 )
 from fused_ce._kernels.backends import BACKENDS
-from fused_ce._parallel.exchange import local_statistics
 
 from ..support import backends
 from ..support.backends import KERNELS, off_the_gpu
@@ -31,6 +30,7 @@ from ..support.oracle import (
     make_weight,
     wide,
 )
+from ..support.ranks import local_statistics
 from ..support.token_losses import check_divergence, check_token_stats
 
 

@@ -168,17 +168,21 @@ def test_opcheck(name, rows):
 @pytest.mark.parametrize("rows", [FEW, MANY])
 @pytest.mark.parametrize("changed", range(3))
 @pytest.mark.parametrize("hooks", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
-def test_an_operand_that_changes_before_backward_is_reported(name, rows, changed, hooks):
+def test_a_backward_that_reads_a_changed_operand_says_so(name, rows, changed, hooks):
     hidden, weight, _, target = make_head((rows,))
     tensors = (hidden * 1, weight * 1, target)
+    expected = torch.autograd.grad(LOSSES[name](hidden, weight, target), (hidden, weight))
     with hooks():
         loss = LOSSES[name](*tensors)
     tensors[changed].mul_(0)
-    if name == "divergence" and changed == 2:  # it saves a mask of its own
-        assert torch.autograd.grad(loss, hidden)[0][target == 0].any()
-        return
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+    for _ in range(2):  # the second computes the logits again
+        try:
+            found = torch.autograd.grad(loss, (hidden, weight), retain_graph=True)
+        except RuntimeError as error:
+            assert changed == 1 and "modified by an inplace operation" in str(error)
+            return
+        assert_close(found, expected)
+    assert changed != 1
 
 
 @pytest.mark.parametrize("rows", [FEW, MANY])
@@ -307,6 +311,7 @@ def test_an_operand_from_inference_mode_may_change_before_backward(name, rows, c
 
 @pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
 @pytest.mark.parametrize("create_graph", [False, True])
+@gpu_policy.policy("cpu", copies_on_write=False)
 def test_a_changed_teacher_from_inference_mode_is_reported_if_it_is_read(beta, create_graph):
     hidden, weight, _, target = make_head((MANY,))
     with torch.inference_mode():

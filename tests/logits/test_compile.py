@@ -89,7 +89,7 @@ def test_static_shapes_under_autocast(device, mode):
     if mode == "default":
         with operators_run() as ran:
             run(compiled, *inputs)
-        assert ran == [f"{device}_forward", f"{device}_backward"]
+        assert [x for x in ran if x != "own"] == [f"{device}_forward", f"{device}_backward"]
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

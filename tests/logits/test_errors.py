@@ -135,7 +135,7 @@ def test_other_bad_arguments_are_named(call, error, words):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"logit_scale": torch.tensor(2.0)}, "apply it to the logits or features"),
+        ({"logit_scale": torch.tensor(2.0)}, "follows no softcap, apply it yourself"),
         ({"logit_scale": 1e39}, "logit_scale.*too far from 1 for float32"),
         ({"logit_scale": 1e-46}, "logit_scale.*too far from 1 for float32"),
         ({"softcap": 1e39}, "softcap.*too far from 1 for float32"),

@@ -112,7 +112,8 @@ def test_a_small_batch_of_sequences_needs_no_view(backend, soft):
     target = make_probabilities(x.detach(), -1) if soft else make_target(x, -1)
     check(x, target, make_weight(21, x), dim=-1)
     loss = fused_ce.cross_entropy(x, target, dim=-1)
-    assert loss.grad_fn.next_functions[0][0].variable is x
+    node = loss.grad_fn.next_functions[0][0]
+    assert (node.next_functions[0][0] if "LazyClone" in node.name() else node).variable is x
     (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
     expected = composed(x, target, dim=-1)
     (right,) = torch.autograd.grad(expected, x, create_graph=True)

@@ -71,7 +71,14 @@ def test_a_denominator_that_requires_grad_gets_it(device):
 @pytest.mark.parametrize("shape", [(9, 10), (5, 1001), (3, 50257), (2, 21, 40)])
 def test_inplace_backward_reuses_the_logits(kernel, dtype, shape):
     x = make_logits(shape, dtype, kernel.device)
-    assert check(x, make_target(x), inplace_backward=True)[1].data_ptr() == x.data_ptr()
+    target, logits = make_target(x), x.clone().requires_grad_()
+    (gradient,) = torch.autograd.grad(cross_entropy(logits, target, inplace_backward=True), logits)
+    assert gradient.data_ptr() == logits.data_ptr()
+
+    def on_a_copy(x, *arguments, **options):
+        return cross_entropy(x.clone(), *arguments, **options)
+
+    check(x, target, loss_function=on_a_copy, inplace_backward=True)
 
 
 def test_inplace_backward_makes_misuse_raise(kernel):

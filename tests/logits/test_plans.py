@@ -70,7 +70,8 @@ def test_only_large_logits_take_two_passes(device, guess):
     for rows, two_pass in ((least // 4096 - 1, False), (least // 4096, True)):
         x = make_logits((rows, 1024), device=device).requires_grad_()
         with operators_run() as ran:
-            loss = fused_ce.CrossEntropyLoss(expected_grad=guess)(x, make_target(x))
+            loss = fused_ce.CrossEntropyLoss(expected_grad=guess)(x, target := make_target(x))
         assert ran == [f"{device}_two_pass" if two_pass else f"{device}_forward"]
-        x.data.fill_(torch.nan)  # which shows whether backward reads them
-        assert torch.autograd.grad(loss, x)[0].isfinite().all() == two_pass
+        with operators_run() as ran:
+            assert_close(*[torch.autograd.grad(y, x) for y in (loss, F.cross_entropy(x, target))])
+        assert ran == [f"{device}_backward"]

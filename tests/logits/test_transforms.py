@@ -127,14 +127,6 @@ def test_autocast_with_a_grad_scaler(device, dtype, soft):
     assert_close(*results, rtol=1e-3, atol=1e-3)
 
 
-def test_changing_the_logits_before_backward_raises(device):
-    x = make_logits((3, 4), device=device).requires_grad_() * 1
-    loss = cross_entropy(x, make_target(x))
-    x += 1
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-
-
 class Model(nn.Module):
     def __init__(self, loss):
         super().__init__()

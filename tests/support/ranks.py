@@ -7,6 +7,10 @@ import warnings
 import torch
 import torch.distributed as dist
 
+from fused_ce._kernels import operators
+from fused_ce._kernels.arguments import Inputs
+from fused_ce._parallel.exchange import no_statistics
+
 
 def join(rank, size, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -49,3 +53,10 @@ def collectives(action):
     with torch.autograd.profiler.profile() as profile:
         result = action()
     return result, [e.name for e in profile.function_events if e.name.startswith("gloo:")]
+
+
+def local_statistics(backend, inputs, options):
+    """Of one rank's shard, which may have no classes."""
+    if not inputs.logits.numel():
+        return no_statistics(inputs.logits, inputs.target.numel())
+    return operators.forward(backend, Inputs(*inputs[:4]), options).stats
