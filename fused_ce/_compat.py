@@ -55,8 +55,9 @@ _dispatch_mode_at = _find("_C._get_dispatch_stack_at")
 after_backward = _find("autograd.Variable._execution_engine.queue_callback")
 # A context in which marking a tensor as changed does not count as a change.
 keeping_version = _find("autograd._unsafe_preserve_version_counter")
-for _path in ("Tensor._base", "Tensor._version", "autograd.forward_ad._current_level"):
+for _path in ("Tensor._base", "Tensor._version", "Tensor._use_count"):
     _find(_path)
+_find("autograd.forward_ad._current_level")
 if MISSING:
     warnings.warn(f"this torch lacks {MISSING}, so no kernel runs. Upgrade fused_ce", stacklevel=1)
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
@@ -92,6 +93,12 @@ def tensors_on_storage(tensor: Tensor) -> int:
     """How many tensors share this one's memory, itself included."""
     storage = tensor.untyped_storage()
     return _storage_use_count(storage._cdata) - 1  # the object above is one user
+
+
+def has_detached_alias(tensor: Tensor) -> bool:
+    """Of a result of autograd's. Each view holds its base, where a detached tensor does not."""
+    root = root_of(tensor)
+    return not root.is_leaf and tensors_on_storage(tensor) > root._use_count()
 
 
 def version_of(tensor: Tensor) -> int:

@@ -80,7 +80,3 @@ def overlaps_itself(tensor: Tensor) -> bool:
 
 def without(sizes: tuple[int, ...], dim: int) -> tuple[int, ...]:
     return (*sizes[:dim], *sizes[dim + 1 :])
-
-
-def position_shape(tensor: Tensor, dim: int) -> tuple[int, ...]:
-    return without(tensor.shape, dim)

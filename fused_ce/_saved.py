@@ -64,7 +64,8 @@ def own(logits: Tensor) -> Tensor:
         has_gaps = not _is_most_of(*[_compat.size_hint(size) for size in sizes])
         is_copied = has_gaps or policy_for(logits.device).copies_on_write
         return torch.ops.fused_ce.own(logits, has_gaps) if is_copied else saveable(logits)
-    if (copy := _lazy_copy(logits)) is not None:
+    # DLPack may have given out the address of an alias, which a lazy copy would take with it.
+    if not _compat.has_detached_alias(logits) and (copy := _lazy_copy(logits)) is not None:
         return copy
     is_whole = _is_most_of(logits.nbytes, logits.untyped_storage().nbytes())
     is_kept = is_whole and not policy_for(logits.device).copies_on_write
@@ -133,7 +134,7 @@ def _as_rows(tensor: Tensor) -> Tensor:
 def empty_sample(*tensors: Tensor | None) -> Tensor:
     given = [_as_rows(x) for x in tensors if x is not None]
     size = sum(math.prod(x.shape[:-1]) + x.shape[-1] for x in given)
-    return given[0].new_empty(size, dtype=torch.float32)
+    return max(given, key=Tensor.element_size).new_empty(size)
 
 
 def sample_of(*tensors: Tensor | None) -> Tensor:

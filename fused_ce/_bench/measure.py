@@ -68,7 +68,7 @@ def in_float64(function: Loss, inputs: Inputs, whole: tuple[int, ...] = ()) -> S
     def widen(tensor: Tensor) -> Tensor:
         return tensor.detach().double() if tensor.is_floating_point() else tensor
 
-    size = math.gcd(len(inputs[0]), 64)
+    size = math.gcd(len(inputs[0]), 128)
     groups, shared = len(inputs[0]) // size, {i: widen(inputs[i]) for i in whole}
     total, first = inputs[0].new_zeros((), dtype=torch.float64), None
     for group in range(groups):

@@ -15,8 +15,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     choices = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
-        module.add_arguments(
-            choices.add_parser(name, help=module.__doc__, description=module.__doc__)
-        )
+        about = module.__doc__
+        module.add_arguments(choices.add_parser(name, help=about, description=about))
     options = parser.parse_args((sys.argv[1:] if arguments is None else arguments) or ["status"])
     return COMMANDS[options.command].run(options, choices.choices[options.command])

@@ -117,13 +117,9 @@ def choose_given(
     return "torch", fallback_reason
 
 
-def choose(device: torch.device, fallback_reason: str | None) -> tuple[str, str]:
-    return choose_given(forced_backend(), device, fallback_reason)
-
-
 def why_no_kernel_takes(dtype: torch.dtype) -> str | None:
     return None if dtype in KERNEL_DTYPES else f"the kernels do not take {dtype}"
 
 
 def choose_for(device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
-    return choose(device, why_no_kernel_takes(dtype))
+    return choose_given(forced_backend(), device, why_no_kernel_takes(dtype))

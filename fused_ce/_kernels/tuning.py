@@ -59,9 +59,8 @@ def gpu_model(device: torch.device) -> str:
 
 def path(device: torch.device) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return (
-        cache / "fused_ce" / f"launch-{re.sub('[^a-z0-9]+', '-', gpu_model(device).lower())}.json"
-    )
+    model = re.sub("[^a-z0-9]+", "-", gpu_model(device).lower())
+    return cache / "fused_ce" / f"launch-{model}.json"
 
 
 def save(device: torch.device, tables: dict[str, Table]) -> None:

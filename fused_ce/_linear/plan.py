@@ -146,7 +146,7 @@ def _rows_in_a_chunk(call: Call, options: Options, count: int) -> int:
     return max(1, min(most, room // max(1, row_bytes)))
 
 
-def _equal_spans(begin: int, end: int, most: int) -> list[slice]:
+def equal_spans(begin: int, end: int, most: int) -> list[slice]:
     """At a round size, if one fits."""
     if begin >= end:
         return []
@@ -164,7 +164,7 @@ def grid_for(call: Call, options: Options, count: int) -> Grid:
     policy, (positions, features) = policy_for(call.hidden.device), call.hidden.shape
     classes, most = real_classes(options, len(call.weight)), _rows_in_a_chunk(call, options, count)
     if options.task == DIVERGENCE or is_fused(call, options):  # these take whole rows
-        return Grid(_equal_spans(0, count, most), [slice(0, classes)], scratch_bytes(call))
+        return Grid(equal_spans(0, count, most), [slice(0, classes)], scratch_bytes(call))
 
     size, budget, least = logits_dtype(call).itemsize, policy.tile_bytes, policy.least_scratch_bytes
     row_bytes = max(1, classes_of_a_rank(call, options)) * size
@@ -174,7 +174,7 @@ def grid_for(call: Call, options: Options, count: int) -> Grid:
     most = min(most, max(math.isqrt(budget // size // 2), budget // row_bytes))
     most = min(most, max(64, budget // 2 // max(1, features * call.hidden.itemsize)))
     seam = min(count, rows_under_dweight(call, options))
-    rows = _equal_spans(0, seam, most) + _equal_spans(seam, count, most)
+    rows = equal_spans(0, seam, most) + equal_spans(seam, count, most)
 
     # A class has its logits, and may have a rounded row of the weight and a float32 sum of its own.
     per_class = max([1] + [at.stop - at.start for at in rows]) * size

@@ -12,13 +12,14 @@ from .._device import policy_for
 from .._kernels.arguments import Options, statistics_dtype
 from .._kernels.checks import check_targets
 from .._logits import targets
-from . import gemm
 from .call import Call, logits_dtype
+from .plan import equal_spans
 from .terms import Tile
 from .tiles import Pass, length
 
 # Stands for a logit of -inf, so that -inf can mark what is no class: excluded, or padding.
 _LOWEST = torch.finfo(torch.float32).min
+_IN_ORDER = (math.inf, math.inf, _LOWEST)  # for NaN, inf and -inf. NaN comes first, as in torch.
 # Tiles with fewer classes for each one wanted would spend their time in selecting.
 _CLASSES_PER_WANTED = 128
 # The targets' logits are the diagonals of products of this size.
@@ -70,12 +71,12 @@ def _of_a_block(run: Pass, span: slice, buffer: Tensor, k: int) -> TopK:
     rank: Any = None
     if call.target is not None:
         target = call.target[span].clamp(0, options.total_classes - 1)
-        own = _target_logits(run, hidden, target[:, 0], buffer.dtype).clamp_(min=_LOWEST)
+        own = _target_logits(run, hidden, target[:, 0], buffer.dtype).nan_to_num_(*_IN_ORDER)
         rank = torch.zeros_like(target[:, 0])
 
     for at in run.grid.classes:
         logits = run.head.tile(at).logits(hidden, buffer[: len(hidden), : length(at)], scratch)
-        logits = logits.float().clamp_(min=_LOWEST)
+        logits = logits.float().nan_to_num_(*_IN_ORDER)
         run.exclude(Tile(at, logits), span)
         if rank is not None:  # so that the rank and the classes agree to the bit
             targets.write_columns(logits, target - at.start, own)
@@ -98,9 +99,11 @@ def _of_a_block(run: Pass, span: slice, buffer: Tensor, k: int) -> TopK:
 def _target_logits(run: Pass, hidden: Tensor, target: Tensor, dtype: torch.dtype) -> Tensor:
     """(rows, 1). By a GEMM, which rounds as the tiles' do, so that equal classes stay equal."""
     parts = []
-    for at in gemm.spans(len(target), _TARGETS_AT_ONCE):
-        square = hidden.new_empty((length(at), length(at)), dtype=dtype)
-        logits = run.head.tile(target[at]).logits(hidden[at], square, run.grid.scratch)
+    for at in equal_spans(0, len(target), _TARGETS_AT_ONCE):
+        # A narrower product would take another kernel.
+        head = run.head.tile(F.pad(target[at], (0, -length(at) % 64)))
+        square = hidden.new_empty((length(at), len(head.weight)), dtype=dtype)
+        logits = head.logits(hidden[at], square, run.grid.scratch)
         parts.append(logits.diagonal().to(torch.float32, copy=True))
     return torch.cat(parts)[:, None]
 

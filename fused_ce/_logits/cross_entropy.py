@@ -14,8 +14,8 @@ from .._autograd import PLAIN_TYPES
 from .._compat import may_autocast
 from .._device import is_autocast
 from .._kernels import reference
-from .._kernels.choice import Explanation, choose, choose_for
-from .._layout import position_shape
+from .._kernels.choice import Explanation, choose_for, choose_given, forced_backend
+from .._layout import without
 from .._options import (
     check_class_weight,
     check_expected_grad,
@@ -123,7 +123,8 @@ def cross_entropy(
         options = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
         loss = _stock(input, target, weight, dim, reduction=reduction, **options)
         if isinstance(input, Tensor) and input.numel():  # torch.fx passes proxies
-            choose(input.device, "only torch takes these arguments")  # raises if one is forced
+            # This raises if a backend is forced.
+            choose_given(forced_backend(), input.device, "only torch takes these arguments")
         if is_torchs_loss:
             return loss if out_dtype is None else loss.to(out_dtype)
     divisor = None if denominator is None else on_device(denominator, input)
@@ -163,13 +164,13 @@ def of_a_shard(
     dim = class_dim(input.dim(), None) if dim is None else dim
     # The size of this rank's message has to be right even when an argument is not.
     has_dim = isinstance(dim, int) and -input.dim() <= dim < input.dim()
-    count = math.prod(position_shape(input, dim % input.dim())) if has_dim else target.numel()
+    count = math.prod(without(input.shape, dim % input.dim())) if has_dim else target.numel()
     with exchange.failing_together(shard, input, count):
         numbers["ignore_index"], reduction, numbers["label_smoothing"] = modern_arguments(
             size_average, ignore_index, reduce, reduction, label_smoothing
         )
         axis = checked_class_dim(input, dim, may_be_empty=True)
-        check_index_target(target, position_shape(input, axis), input.device)
+        check_index_target(target, without(input.shape, axis), input.device)
         check_sample_weight(sample_weight, target.shape, input.device)
         check_class_weight(weight, shard.vocab_size, input.device)
         check_reduction(reduction, denominator, out_dtype)

@@ -6,7 +6,7 @@ from torch import Tensor
 from .._compat import same_shape
 from .._kernels import reference
 from .._kernels.arguments import DIVERGENCE, Inputs, Options, statistics_dtype
-from .._layout import position_shape
+from .._layout import without
 from .._options import (
     check_logits,
     check_mask,
@@ -49,7 +49,7 @@ def kl_div_with_logits(
         )
     options = make_options(DIVERGENCE, temperature=temperature, beta=beta)
     check_reduction(reduction, denominator)
-    check_mask(mask, position_shape(input, axis), input.device)
+    check_mask(mask, without(input.shape, axis), input.device)
     return divergence(input, target_logits, axis, options, reduction, mask, denominator)
 
 

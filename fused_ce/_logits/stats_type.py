@@ -22,10 +22,9 @@ def from_rows(values: Tensor, prediction: Tensor, target: Tensor) -> TokenStats:
         # A copy, so that changing one field in place does not invalidate the others for autograd.
         return rows.reshape(like.shape).clone(memory_format=torch.contiguous_format)
 
-    log_prob, entropy, logsumexp = values.split([values.shape[0] - 2, 1, 1])
-    return TokenStats(
-        field(log_prob.movedim(0, -1), target),
-        field(entropy, prediction),
-        field(logsumexp, prediction),
-        prediction,
-    )
+    if type(values) is Tensor:
+        log_prob, entropy, logsumexp = values.split([values.shape[0] - 2, 1, 1])
+    else:  # a DTensor cannot take the plain zeros that autograd gives an unused part
+        log_prob, entropy, logsumexp = values[:-2], values[-2], values[-1]
+    others = [field(each, prediction) for each in (entropy, logsumexp)]
+    return TokenStats(field(log_prob.movedim(0, -1), target), others[0], others[1], prediction)

@@ -8,7 +8,7 @@ from .._autograd import needs_plain_torch
 from .._kernels import reference
 from .._kernels.arguments import TOKEN_STATS, statistics_dtype
 from .._kernels.checks import check_targets
-from .._layout import position_shape
+from .._layout import without
 from .._options import check_index_target, checked_class_dim, make_options
 from .._parallel import dtensor, exchange
 from .._parallel.exchange import Shard
@@ -47,7 +47,7 @@ def of_logits(
 ) -> TokenStats:
     with exchange.failing_together(shard, input):
         axis = checked_class_dim(input, dim, may_be_empty=shard is not None)
-        shape = position_shape(input, axis)
+        shape = without(input.shape, axis)
         check_index_target(target, shape, input.device, several=True)
         options = exchange.place(shard, make_options(TOKEN_STATS, **numbers), input, target)
         count = target.shape[-1] if target.dim() > len(shape) else 1

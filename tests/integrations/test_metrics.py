@@ -115,7 +115,19 @@ def scattered(t):
     return moved
 
 
+def overwritten(write):
+    def loss(z, t):
+        write(shifted := t.clone(), t.clamp(min=1) - 1)
+        return flat(z, shifted.contiguous())
+
+    return loss
+
+
 UNTRACED = {
+    "assigned": overwritten(lambda to, t: to.__setitem__(..., torch.tensor(t.tolist()))),
+    "copied into a view": overwritten(lambda to, t: to[:, :-1].copy_(t[:, 1:])),
+    "as out": overwritten(lambda to, t: torch.cat([to[:, 1:] * 1, to[:, :1] * 1], 1, out=to)),
+    "rebound": overwritten(lambda to, t: setattr(to, "data", t)),
     "summed": lambda z, t: flat(z, t.cumsum(1) % 101),
     "scattered": lambda z, t: flat(z, scattered(t)),
     "other classes": lambda z, t: flat(z[..., 2:], t.clamp(min=2) - 2),

@@ -10,13 +10,13 @@ import fused_ce
 from fused_ce._kernels import operators
 from fused_ce._kernels.arguments import Inputs, Options
 
-from ..support import backends
+from ..support import backends, gpu_policy
 from ..support.oracle import DTYPES, check, make_logits, make_target, make_weight
 
 # Operations that only allocate, or that make a view.
 WITHOUT_A_LAUNCH = {
     *("empty", "empty_like", "empty_strided", "new_empty", "to"),
-    *("alias", "as_strided", "detach", "reshape", "transpose", "view", "_lazy_clone"),
+    *("alias", "as_strided", "detach", "reshape", "transpose", "view"),
 }
 
 
@@ -55,6 +55,7 @@ def counting(backend):
     ],
     ids=str,
 )
+@gpu_policy.policy("cpu", copies_on_write=False)
 def test_a_step_launches_its_kernels_and_nothing_else(variant, dtype, shape, keywords, expected):
     leaf, criterion = (
         make_logits(shape, dtype).requires_grad_(),

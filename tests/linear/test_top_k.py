@@ -93,6 +93,21 @@ def test_classes_at_minus_infinity_are_still_classes():
     assert_close(found.log_prob, bias.log_softmax(0)[found.classes])
 
 
+@pytest.mark.parametrize("rows", [1, 4, 5, 8, 260])
+def test_equal_rows_of_the_weight_stay_equal_beside_a_target(rows):
+    hidden, weight = torch.randn(rows, 64), torch.randn(1, 64).repeat(1024, 1)
+    target = torch.randint(1024, (rows,))
+    found = linear_top_k(hidden, weight, 3, target=target)
+    assert torch.equal(found.rank, target) and (found.classes == torch.arange(3)).all()
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
+def test_a_model_that_has_diverged_scores_no_hit(dtype):
+    hidden, weight = torch.full((8,), torch.nan, dtype=dtype), torch.randn(100, 8, dtype=dtype)
+    found = linear_top_k(hidden, weight, 3, target=torch.tensor(50))
+    assert found.rank == 50 and found.classes.tolist() == [0, 1, 2] and found.log_prob.isnan().all()
+
+
 def test_where_no_class_is_left():
     hidden, weight, _ = make_head(rows=(2,), classes=4)
     exclude = torch.tensor([[0, 1, 2, 3], [1, 1, 3, -100]])

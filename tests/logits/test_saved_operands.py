@@ -308,6 +308,28 @@ def test_on_a_gpu_too_what_backward_does_not_read_may_change(name, rows, mode):
     assert_close(found, torch.autograd.grad(step(stock, p), p)[0], rtol=2e-4, atol=2e-5)
 
 
+@pytest.mark.parametrize("shape", [(6, 6), (2, 3, 6)])
+def test_a_view_from_dlpack_stays_a_view_of_the_logits(shape):
+    p, target = torch.randn(shape, requires_grad=True), torch.arange(6)
+    z = (p * 2).view(6, 6) if len(shape) > 2 else p * 2
+    view = torch.from_dlpack(z.detach())
+    loss = fused_ce.cross_entropy(z, target)
+    view.zero_()
+    assert z.data_ptr() == view.data_ptr()
+    expected = patched((p * 2).view(6, 6), target)
+    assert_close(*[torch.autograd.grad(each, p) for each in (loss, expected)])
+
+
+def test_the_usual_views_of_a_heads_output_cost_no_copy():
+    logits = torch.nn.Linear(4, 3000)(torch.randn(4, 16, 4))
+    target = torch.zeros(4, 16, dtype=torch.int64)
+    for step in (
+        lambda: fused_ce.cross_entropy(logits.view(-1, 3000), target.view(-1)),
+        lambda: fused_ce.cross_entropy(logits[:, :-1].mT, target[:, 1:]),
+    ):
+        assert peak_bytes(step, logits.device) < logits.nbytes / 10
+
+
 def test_logits_that_are_handed_over_show_a_change_and_spare_their_aliases():
     p, target = torch.randn(6, 6, requires_grad=True), torch.arange(6)
     loss = fused_ce.cross_entropy(z := p * 2, target, inplace_backward=True)

@@ -61,7 +61,7 @@ def profiled():
 # These only describe or allocate memory, or wrap an operation that is counted.
 _FREE = re.compile(
     r"aten::(_?(new_)?empty.*|as_strided|view.*|_unsafe_view|_?reshape.*|slice|select|narrow|split.*"
-    r"|unbind|(un)?squeeze|expand.*|permute|t|transpose|numpy_T|alias|detach|resolve_.*|resize_"
+    r"|unbind|(un)?squeeze|expand.*|permute|t|transpose|numpy_T|alias|detach_?|resolve_.*|resize_"
     r"|result_type|lift_fresh|to|contiguous|flatten|set_|is_nonzero|set_data|_has_compatible.*)"
 )
 

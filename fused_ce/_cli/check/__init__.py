@@ -62,11 +62,9 @@ def _advice(backend: Backend) -> str:
 def _cases(backend: Backend, options: argparse.Namespace) -> list[Case]:
     # Triton compiles each combination when it first meets it, and torch has no kernels of ours.
     sparing = backend.name in ("triton", "torch") and not (options.full or options.match)
-    return [
-        case
-        for case in plan(backend, options.quick or sparing, options.few_rows)
-        if options.match in case.name and not (options.skip and options.skip in case.name)
-    ]
+    cases = plan(backend, options.quick or sparing, options.few_rows)
+    wanted = [case for case in cases if options.match in case.name]
+    return [case for case in wanted if not (options.skip and options.skip in case.name)]
 
 
 def _check(

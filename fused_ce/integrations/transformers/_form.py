@@ -132,9 +132,8 @@ def _split_index(form: Form, index: Any) -> tuple[list[Any], Any] | None:
 
 
 def _takes_everything(index: Any) -> bool:
-    return index is ... or (
-        isinstance(index, slice) and index.start is index.stop is index.step is None
-    )
+    is_bare = isinstance(index, slice) and index.start is index.stop is index.step is None
+    return is_bare or index is ...
 
 
 def _select(form: Form, index: Any) -> Form | None:

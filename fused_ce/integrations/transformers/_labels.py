@@ -62,7 +62,7 @@ class Labels(Tensor):
             logits, target, options = bind_loss(*args, **kwargs)
             if isinstance(target, Labels):
                 loss = step.nll_loss if follows_nll else step.cross_entropy
-                return loss(logits, target.plain, target.origins, **options)
+                return loss(logits, target.plain, origins_of(target), **options)
         result = function(*unmarked(args), **unmarked(kwargs))
         is_write = name in ("__setitem__", "copy_", "masked_scatter_", "scatter_", "index_put_")
         if is_write and args[0] is not first and instances(Labels, (args[-1], kwargs)):
@@ -95,21 +95,29 @@ def _adopt(tensor: Any, step: Step) -> None:
         )
 
 
+def origins_of(labels: Labels) -> Tensor | None:
+    origins, lost = labels.origins, labels.step.lost
+    return None if origins is None or any(root_of(origins) is each for each in lost) else origins
+
+
 def _follow(name: str, function: Any, args: Any, kwargs: Any, result: Any) -> Any:
     """The origins of an operation's result, or None if they cannot be told."""
     found = instances(Labels, (args, kwargs))
-    known = all(each.origins is not None for each in found)
-    assigns_labels = name == "__setitem__" and isinstance(args[2], Labels)
-    moves_in_place = name.endswith("_") and not name.endswith("__") and name not in _ENTRYWISE
-    if (assigns_labels or moves_in_place) and isinstance(args[0], Labels):
-        written: Any = args[0].origins
-        if known and name == "__setitem__":
-            written[unmarked(args[1])] = args[2].origins
+    known = all(origins_of(each) is not None for each in found)
+    written = kwargs.get("out", args[0] if args else None)
+    # The origins of what a number replaces may stay, since that is no longer their label.
+    assigns = name == "__set__" or (name == "__setitem__" and isinstance(args[2], Tensor))
+    in_place = name.endswith("_") and not name.endswith("__") and name not in _ENTRYWISE
+    if assigns or in_place or "out" in kwargs:
+        if not isinstance(written, Labels) or written.origins is None:
+            return None
+        if known and name == "__setitem__" and isinstance(args[2], Labels):
+            written.origins[unmarked(args[1])] = args[2].origins
         elif known and name == "copy_" and len(found) == 2:
-            written.copy_(found[1].origins)
-        else:
-            args[0].origins = None
-        return args[0].origins
+            written.origins.copy_(found[1].origins)
+        else:  # nor are those of its views known any longer
+            written.step.lost.append(root_of(written.origins))
+        return written.origins
     if not args or not known:
         return None
     traced, named = replaced(Labels, lambda labels: labels.origins, (args, kwargs))
@@ -128,9 +136,7 @@ def _mark_results(result: Any, step: Step, origins: Any, probabilities: bool) ->
     if type(result) in (tuple, list):
         parts = [None] * len(result) if type(origins) is not type(result) else origins
         pairs = zip(result, parts, strict=True)
-        return type(result)(
-            [_mark_results(item, step, part, probabilities) for item, part in pairs]
-        )
+        return type(result)([_mark_results(x, step, own, probabilities) for x, own in pairs])
     if not isinstance(result, Tensor) or not (probabilities or result.dtype in ID_DTYPES):
         return result
     known = origins is not None and origins.shape == result.shape

@@ -24,7 +24,7 @@ from ..._compat import (
 from . import _sharding
 from ._arguments import LOSSES, bind_loss, instances, name_of, replaced
 from ._form import CASTS, IN_PLACE, VIEWS, Form, evaluate, follow, linear_loss, shape_of
-from ._labels import Labels, unmarked
+from ._labels import Labels, origins_of, unmarked
 from ._step import HeadStep
 from ._tape import Slot, Tape, count_changes
 
@@ -136,9 +136,7 @@ class _Link(torch.autograd.Function):
             pairs = zip(names, wanted, strict=True)
             aliases = {name: getattr(ctx.form, name)[...] for name, needed in pairs if needed}
             logits = evaluate(replace(ctx.form, **aliases))
-            found = torch.autograd.grad(
-                logits, list(aliases.values()), gradient, create_graph=again
-            )
+            found = torch.autograd.grad(logits, [*aliases.values()], gradient, create_graph=again)
         gradients = dict(zip(aliases, found, strict=True))
         return None, None, *(gradients.get(name) for name in names)
 
@@ -287,7 +285,7 @@ def skipping_loss(
     options.update(return_stats=step.wants_metrics, trains_stats=step.trains_metrics)
     found = linear_loss(form, indices, **step.merge(options))
     loss, stats = found if step.wants_metrics else (found, None)
-    step.note_loss(loss, stats, indices, target.origins)
+    step.note_loss(loss, stats, indices, origins_of(target))
     return loss.to(form.device)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._logits.cross_entropy import cross_entropy
 from ..._options import on_device
 from ._arguments import bind_loss
-from ._labels import Labels
+from ._labels import Labels, origins_of
 from ._lazy_logits import LazyLogits, skipping_loss, value_of
 from ._step import LOSS_OPTIONS
 
@@ -70,7 +70,7 @@ def causal_lm_loss(
         logits = value_of(logits)
     options.update(dim=-1, expected_grad=expected_grad)
     if isinstance(target, Labels):
-        return target.step.cross_entropy(logits, target.plain, target.origins, **options)
+        return target.step.cross_entropy(logits, target.plain, origins_of(target), **options)
     return cross_entropy(logits, target, **options)
 
 

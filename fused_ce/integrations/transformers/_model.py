@@ -195,9 +195,8 @@ def _run(model: Any, stock: Callable[..., Any], labels_at: Any, args: Any, kwarg
         marked, shifted = mark_labels(step, labels, unmarked(kwargs.get("shift_labels")))
         if by_position:
             args = (*args[:labels_at], marked, *args[labels_at + 1 :])
-        kwargs = {
-            k: {"labels": marked, "shift_labels": shifted}.get(k, v) for k, v in kwargs.items()
-        }
+        ours = {"labels": marked, "shift_labels": shifted}
+        kwargs = {name: ours.get(name, value) for name, value in kwargs.items()}
     outer = thread_state()
     set_thread_state(fusion, step)
     try:

@@ -116,9 +116,8 @@ def _make_class(base: Any, skipped: tuple[str, ...]) -> bool:
         return tuple(self.get(key) for key in (*known, *others, *(m for m in METRICS if m in self)))
 
     def getitem(self: Any, key: Any) -> Any:
-        return (
-            self.get(key) if isinstance(key, str) and key in skipped else stock_getitem(self, key)
-        )
+        is_skipped = isinstance(key, str) and key in skipped
+        return self.get(key) if is_skipped else stock_getitem(self, key)
 
     members = {
         "__module__": __name__,

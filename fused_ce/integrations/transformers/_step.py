@@ -78,6 +78,7 @@ class Step:
         # For each loss: its statistics, its targets, and which label each of those stands for.
         self.measured: list[tuple[TokenStats, Tensor, Tensor | None]] = []
         self.trains_metrics = wants_metrics and fusion.settings.metrics == "differentiable"
+        self.lost: list[Tensor] = []  # origins whose labels have been overwritten
         self.returned = False
 
     def is_over(self) -> bool:
