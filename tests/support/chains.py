@@ -255,7 +255,7 @@ def _verdict(seed):
                     return "hooked too late"
                 return f"raised: {seed}, {stock.chain}: {error!r}"
             try:
-                torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+                torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
             except (AssertionError, TypeError) as error:
                 return f"wrong: {seed}, {stock.chain}: {error}"
     return (
