@@ -93,7 +93,8 @@ def cross_entropy(
     if not soft:
         x = torch.where(kept.unsqueeze(1), x, 0.0)
     z = _transform(x, options.logit_scale, options.softcap)
-    if soft or options.label_smoothing > 0 or surely(z.numel() == 0):
+    is_empty = z.numel() == 0 if torch.jit.is_scripting() else surely(z.numel() == 0)
+    if soft or options.label_smoothing > 0 or is_empty:
         loss = stock_cross_entropy(
             z,
             target,

@@ -98,9 +98,8 @@ def test_a_gpu_falls_back_in_order_and_warns_once(monkeypatch, lost, chosen):
     monkeypatch.setitem(BACKENDS, "cuda", cuda)
     _backends._search.cache_clear()
     with pytest.warns(UserWarning, match="The cuda backend is missing: gone") as warned:
-        assert [_backends.choose(torch.device("cuda", 7), None)[0] for _ in range(2)] == [
-            chosen
-        ] * 2
+        for _ in range(2):
+            assert _backends.choose_for(torch.device("cuda", 7), torch.float32)[0] == chosen
     assert len(warned) == 1
 
 

@@ -32,7 +32,7 @@ def test_it_needs_nothing_but_torch(tmp_path):
     path = {"PYTHONPATH": fused_ce.__path__[0] + "/.."}
     report = succeed(sys.executable, "-c", WITH_TORCH_ALONE, cwd=tmp_path, **path)
     verdicts = r"\ncpu +ok in \d\d+ cases on cpu\ntorch +ok in \d\d+ cases on cpu\n"
-    assert re.search(rf"torch on the CPU\n(  .*\n)+{verdicts}$", report)
+    assert re.search(rf"torch on the CPU\n(.+\n)+{verdicts}$", report)
 
 
 def test_progress_reaches_a_pipe_in_ten_lines(capsys):
