@@ -112,7 +112,7 @@ def _follow(name: str, function: Any, args: Any, kwargs: Any, result: Any) -> An
         if not isinstance(written, Labels) or written.origins is None:
             return None
         if known and name == "__setitem__" and isinstance(args[2], Labels):
-            written.origins[unmarked(args[1])] = args[2].origins
+            written.origins[unmarked(args[1])] = found[-1].origins
         elif known and name == "copy_" and len(found) == 2:
             written.origins.copy_(found[1].origins)
         else:  # nor are those of its views known any longer
