@@ -30,7 +30,16 @@ struct Fibre {
 };
 
 // A fault that a test may plant, in the order of FAULTS in __init__.py.
-enum class Planted { kNone, kShuffle, kExp, kStore, kHalfRounding, kSlices, kSharedMemory, kLaunch };
+enum class Planted {
+  kNone,
+  kShuffle,
+  kExp,
+  kStore,
+  kHalfRounding,
+  kSlices,
+  kSharedMemory,
+  kLaunch
+};
 
 struct Machine {
   Planted planted = Planted::kNone;
