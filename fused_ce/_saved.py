@@ -59,17 +59,20 @@ def shared(tensor: Tensor) -> Tensor:
 
 def own(logits: Tensor) -> Tensor:
     """As `shared`, but a copy is better than holding much more memory, or than a write unseen."""
+    copies_on_write = policy_for(logits.device).copies_on_write
     if is_compiling():
         sizes = (logits.numel() * logits.itemsize, _reach(logits))
         has_gaps = not _is_most_of(*[_compat.size_hint(size) for size in sizes])
-        is_copied = has_gaps or policy_for(logits.device).copies_on_write
+        is_copied = has_gaps or copies_on_write
         return torch.ops.fused_ce.own(logits, has_gaps) if is_copied else saveable(logits)
     # DLPack may have given out the address of an alias, which a lazy copy would take with it.
-    if not _compat.has_detached_alias(logits) and (copy := _lazy_copy(logits)) is not None:
-        return copy
+    is_aliased = _compat.has_detached_alias(logits)
     is_whole = _is_most_of(logits.nbytes, logits.untyped_storage().nbytes())
-    is_kept = is_whole and not policy_for(logits.device).copies_on_write
-    return saveable(logits) if is_kept else logits.clone()
+    if not copies_on_write:
+        return saveable(logits) if is_whole else logits.clone()
+    if _compat.has_saved_tensor_hooks():  # a selective checkpoint must replay the same operators
+        return torch.ops.fused_ce.own(logits, is_aliased or not is_whole)
+    return logits.clone() if is_aliased or (copy := _lazy_copy(logits)) is None else copy
 
 
 def _reach(tensor: Tensor) -> int:
