@@ -15,7 +15,7 @@ from torch.utils.cpp_extension import CUDA_HOME
 
 import fused_ce
 from fused_ce import _device
-from fused_ce._kernels import native
+from fused_ce._kernels import native, self_check
 from fused_ce._kernels.backends import BACKENDS
 from fused_ce._kernels.choice import why_missing
 from fused_ce._logits import route
@@ -122,6 +122,8 @@ def forced(variant):
             )
         if variant == "triton-interpreted":
             stack.enter_context(triton_interpreter.adjusted())
+            # Interpreted, its check takes half a minute. `make test-slow` runs it.
+            stack.enter_context(mock.patch.object(self_check, "CASES", ()))
         # Before the calls are counted, since it checks itself.
         assert why_missing(name, torch.empty(0, device=backend.device).device) is None
         routing = without_kernels() if variant == "torch-whole" else always_in_blocks()
