@@ -156,7 +156,7 @@ def check_sample(sample: Tensor, *tensors: Tensor | None) -> None:
     """For what is too large to copy. No version counter sees a write through `.data` or NumPy."""
     if type(sample) is not Tensor or sample.is_meta or policy_for(sample.device).is_capturing():
         return
-    if not torch.allclose(sample_of(*tensors), sample, rtol=0, atol=0, equal_nan=True):
+    if (sample_of(*tensors).view(torch.uint8) ^ sample.view(torch.uint8)).any():  # a bit differs
         raise _changed("no longer holds the numbers that forward read")
 
 
