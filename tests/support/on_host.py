@@ -3,7 +3,9 @@
 As on a GPU, the library is not loaded until something asks whether the backend can run.
 """
 
+import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +13,7 @@ from bench import gpu_check, sweep
 from fused_ce import _cli, _device
 from fused_ce._kernels import backends, tuning
 
-from . import cuda_host
+from . import cuda_host, triton_interpreter
 from .commands import ON_HOST, ROOT
 
 
@@ -38,4 +40,6 @@ def main(command, *arguments):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:] or ["status"]))
+    interprets = os.environ.get("TRITON_INTERPRET") == "1"
+    with triton_interpreter.adjusted() if interprets else nullcontext():
+        sys.exit(main(*sys.argv[1:] or ["status"]))

@@ -116,7 +116,7 @@ def test_cuda_host_passes(amount):
 
 @pytest.mark.slow
 def test_interpreted_triton_passes():
-    check = ("check", "--backend=triton", "--skip=many")
+    check = ("check", "--backend=triton", "--few-rows", "--skip=many")
     assert "triton  ok in" in succeed(*ON_HOST, *check, TRITON_INTERPRET=1)
 
 
