@@ -61,7 +61,7 @@ def steps(out: Path, fused_ce: tuple[str, ...], backend: str, shrink: int) -> li
     pytest = [python, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
     pytest.append(f"-n{max(1, min(fit, os.cpu_count() or 1))}")
     return [
-        Step("build", 60, build),
+        Step("build", 150, build),
         Step("status", 15, [*fused_ce]),
         Step("parity", 40, [*check, "--skip=sharded"]),
         Step("headline", 40, [*bench, "--suite=headline"]),
