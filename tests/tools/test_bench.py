@@ -141,7 +141,8 @@ def test_both_plots_are_drawn_from_a_saved_run(tmp_path):
     saved = shutil.copy(ROOT / "bench/results/cpu.json", tmp_path)
     assert main(["bench", "--plot", saved]) == 0
     assert {file.name for file in tmp_path.glob("*.png")} == {"cpu.png", "cpu-highlights.png"}
-    assert len(plots.highlights(report.load(tmp_path / "cpu.json"))) == 6
+    for name in ("cpu.json", "cpu-huge-pages.json"):
+        assert len(plots.highlights(report.load(ROOT / "bench/results" / name))) == 6
 
 
 def test_our_own_wrong_result_fails_the_run(bench, monkeypatch):
