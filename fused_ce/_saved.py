@@ -42,11 +42,14 @@ def _is_most_of(part: int, whole: int) -> bool:
     return 8 * part >= 7 * whole
 
 
+def _is_whole(tensor: Tensor) -> bool:
+    return _is_most_of(tensor.nbytes, tensor.untyped_storage().nbytes())
+
+
 def _lazy_copy(tensor: Tensor) -> Tensor | None:
     """NumPy marks the memory that it has a view of as not resizable. A write to any part of the
     memory copies all of it."""
-    storage = tensor.untyped_storage()
-    is_fit = storage.resizable() and _is_most_of(tensor.nbytes, storage.nbytes())
+    is_fit = tensor.untyped_storage().resizable() and _is_whole(tensor)
     is_sound = policy_for(tensor.device).copies_on_write and not tensor.is_inference()
     return _compat.lazy_clone(tensor) if is_fit and is_sound else None
 
@@ -65,13 +68,12 @@ def own(logits: Tensor) -> Tensor:
         has_gaps = not _is_most_of(*[_compat.size_hint(size) for size in sizes])
         is_copied = has_gaps or copies_on_write
         return torch.ops.fused_ce.own(logits, has_gaps) if is_copied else saveable(logits)
+    if not copies_on_write:
+        return saveable(logits) if _is_whole(logits) else logits.clone()
     # DLPack may have given out the address of an alias, which a lazy copy would take with it.
     is_aliased = _compat.has_detached_alias(logits)
-    is_whole = _is_most_of(logits.nbytes, logits.untyped_storage().nbytes())
-    if not copies_on_write:
-        return saveable(logits) if is_whole else logits.clone()
     if _compat.has_saved_tensor_hooks():  # a selective checkpoint must replay the same operators
-        return torch.ops.fused_ce.own(logits, is_aliased or not is_whole)
+        return torch.ops.fused_ce.own(logits, is_aliased or not _is_whole(logits))
     return logits.clone() if is_aliased or (copy := _lazy_copy(logits)) is None else copy
 
 
