@@ -30,10 +30,11 @@ def _on_rank(rank: int, store: str, rounds: int, shrink: int) -> Record:
     whole, target = 3 * torch.randn(rows, classes), torch.randint(classes, (rows,))
 
     def make_inputs() -> Inputs:
-        return whole.detach().chunk(RANKS, 1)[rank].contiguous().requires_grad_(), target
+        return whole.chunk(RANKS, 1)[rank].contiguous().requires_grad_(), target
 
     def expected(inputs: Inputs) -> Step:
-        loss, gradient = in_float64(_oracle.cross_entropy, (whole.requires_grad_(), target))
+        leaf = whole.detach().requires_grad_()
+        loss, gradient = in_float64(_oracle.cross_entropy, (leaf, target))
         return Step(loss, gradient.chunk(RANKS, 1)[rank])
 
     def fused(shard: Tensor, target: Tensor) -> Tensor:
