@@ -31,7 +31,7 @@ def test_clang(site, monkeypatch):
     build_cpu(library, find_torch())
     assert b"clang version" in library.read_bytes()
     for build in ("baseline", "avx2", "avx512"):
-        check = (*FUSED_CE, "check", "--backend=cpu", "--few-rows", "--skip=linear")
+        check = (*FUSED_CE, "check", "--backend=cpu", "--skip=many")
         assert re.search(
             r"cpu +ok in \d{3,} cases", succeed(*check, cwd=site, FUSED_CE_CPU_ISA=build)
         )
